@@ -1,0 +1,114 @@
+// torch.ops.disen: the losses. Each returns its gradients too when asked, since the sweep that
+// finds a loss is most of the way to them.
+#include "bindings/call.h"
+
+namespace disen {
+namespace {
+
+float mean_weight(int64_t terms) { return terms ? 1.0 / terms : 0; }
+
+// Returns each row's weighted loss, and the gradients of their sum: with `want_grad` for anchor
+// and positive, and with `want_negative` as well for the denominator, whichever tensor that is.
+std::tuple<Tensor, Tensor, Tensor, Tensor> contrast(Call& call, const Tensor& anchor,
+                                                    const Tensor& positive,
+                                                    const Optional& negatives, double temperature,
+                                                    bool mean, const Optional& row_weight,
+                                                    bool want_grad, bool want_negative) {
+  const Shape sizes = call.shape(anchor, "anchor", 2);
+  const Shape others{negatives ? call.shape(*negatives, "negatives", 2)[0] : sizes[0], sizes[1]};
+  call.require(others[0] > 0 || sizes[0] == 0, "negatives cannot be empty");
+  want_negative &= want_grad;
+  const Units a = call.units(anchor, "anchor", sizes), p = call.units(positive, "positive", sizes);
+  const Units n = negatives ? call.units(*negatives, "negatives", others) : p;
+  const Tensor loss = call.empty({sizes[0]});
+  const Tensor grad_a = call.empty(sizes, want_grad), grad_p = call.empty(sizes, want_grad);
+  const Tensor grad_n = call.empty(others, want_negative && negatives);
+  call.run(ContrastArgs{sizes[0], others[0], 1, sizes[1], call.inverse_temperature(temperature),
+                        mean ? mean_weight(sizes[0]) : 1,
+                        row_weight ? call.input(*row_weight, "grad", {sizes[0]}) : nullptr, a.unit,
+                        p.unit, n.unit, data(loss), data(grad_a), data(grad_p),
+                        data(want_negative && !negatives ? grad_p : grad_n)});
+  call.unit_backward(a, data(grad_a));
+  call.unit_backward(p, data(grad_p));
+  call.unit_backward(n, data(grad_n));
+  return {loss, grad_a, grad_p, grad_n};
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor> info_nce(Tensor anchor, Tensor positive,
+                                                    Optional negatives, double temperature,
+                                                    std::string reduction, bool want_grad,
+                                                    bool want_negative) {
+  Call call("info_nce", anchor);
+  auto result = contrast(call, anchor, positive, negatives, temperature, reduction == "mean",
+                         std::nullopt, want_grad, want_negative);
+  if (reduction != "none") std::get<0>(result) = call.total(std::get<0>(result));
+  return result;
+}
+
+std::tuple<Tensor, Tensor, Tensor> info_nce_backward(Tensor grad, Tensor anchor, Tensor positive,
+                                                     Optional negatives, double temperature,
+                                                     bool want_negative) {
+  Call call("info_nce_backward", grad);
+  const auto [loss, grad_a, grad_p, grad_n] =
+      contrast(call, anchor, positive, negatives, temperature, false, grad, true, want_negative);
+  return {grad_a, grad_p, grad_n};
+}
+
+// The walk's rows sum to 1, so the cross entropy is InfoNCE with T @ unit(target) as positives.
+std::tuple<Tensor, Tensor> intra_domain_loss(Tensor online, Tensor target, double temperature,
+                                             int64_t steps, double affinity_temperature,
+                                             double alpha, bool want_grad) {
+  Call call("intra_domain_loss", online);
+  const Shape sizes = call.shape(online, "online", 3);
+  const int64_t rows = sizes[0], heads = sizes[1], width = sizes[2];
+  const Units a = call.units(online, "online", sizes), n = call.units(target, "target", sizes);
+  float* positive = n.unit;
+  if (steps > 0) {
+    positive = scratch<float>(call, online.numel());
+    call.run(
+        WalkMeanArgs{{rows, heads, width, steps, call.inverse_temperature(affinity_temperature),
+                      static_cast<float>(alpha), false, n.unit},
+                     positive});
+  }
+  const Tensor loss = call.empty({rows, heads}), grad = call.empty(sizes, want_grad);
+  call.run(ContrastArgs{rows, rows, heads, width, call.inverse_temperature(temperature),
+                        mean_weight(rows * heads), nullptr, a.unit, positive, n.unit, data(loss),
+                        data(grad), nullptr, nullptr});
+  call.unit_backward(a, data(grad));
+  return {call.total(loss), grad};
+}
+
+std::tuple<Tensor, Tensor, Tensor> inter_domain_loss(Tensor decoded, Tensor target,
+                                                     Tensor log_prior, Tensor walk,
+                                                     double temperature, bool want_grad) {
+  Call call("inter_domain_loss", decoded);
+  const Shape sizes = call.shape(decoded, "decoded", 3);
+  const int64_t rows = sizes[0], heads = sizes[1];
+  call.require(heads > 0, "there must be at least one intent");
+  const Units a = call.units(decoded, "decoded", sizes), n = call.units(target, "target", sizes);
+  const Tensor loss = call.empty({rows}), grad = call.empty(sizes, want_grad);
+  const Tensor grad_prior = call.empty({rows, heads}, want_grad);
+  call.run(InterDomainArgs{
+      rows, heads, sizes[2], call.inverse_temperature(temperature), mean_weight(rows), a.unit,
+      n.unit, call.input(log_prior, "log_prior", {rows, heads}),
+      call.input(walk, "walk", {rows, rows}), data(loss), data(grad), data(grad_prior)});
+  call.unit_backward(a, data(grad));
+  return {call.total(loss), grad, grad_prior};
+}
+
+}  // namespace
+
+DISEN_OP(info_nce,
+         "(Tensor anchor, Tensor positive, Tensor? negatives, float temperature, str reduction, "
+         "bool want_grad, bool want_negative) -> (Tensor, Tensor, Tensor, Tensor)")
+DISEN_OP(info_nce_backward,
+         "(Tensor grad, Tensor anchor, Tensor positive, Tensor? negatives, float temperature, "
+         "bool want_negative) -> (Tensor, Tensor, Tensor)")
+DISEN_OP(intra_domain_loss,
+         "(Tensor online, Tensor target, float temperature, int steps, float affinity_temperature, "
+         "float alpha, bool want_grad) -> (Tensor, Tensor)")
+DISEN_OP(inter_domain_loss,
+         "(Tensor decoded, Tensor target, Tensor log_prior, Tensor walk, float temperature, "
+         "bool want_grad) -> (Tensor, Tensor, Tensor)")
+
+}  // namespace disen

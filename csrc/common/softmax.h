@@ -1,0 +1,186 @@
+// Softmax over inner products, for a block of queries that lie across the vector lanes.
+//
+// With a query to each lane, maxima and sums over the keys need no shuffles. Keys come in chunks
+// that stay in the first-level cache, under a running maximum, so any temperature is safe.
+#pragma once
+
+#include "common/simd_math.h"
+#include "common/tile.h"
+#include "common/workers.h"
+
+namespace disen::DISEN_BACKEND {
+
+constexpr int kBlock = 48;  // queries a block: whole panels on every instruction set
+constexpr int kKeyChunk = 64;
+
+struct Keys {
+  const float* data;
+  int64_t count, width;
+
+  Keys slice(int64_t first, int64_t most) const {
+    return {data + first * width, smaller(most, count - first), width};
+  }
+  Scalars by_key() const { return {data, width, 1}; }
+  Scalars by_column() const { return {data, 1, width}; }
+};
+
+// Keys [count, heads, width] with each head's rows together, where they share the cache well.
+class HeadKeys {
+ public:
+  HeadKeys(Context& context, const float* keys, int64_t count, int64_t heads, int64_t width)
+      : first_{keys, count, width} {
+    if (heads == 1) return;
+    float* packed = scratch<float>(context, count * heads * width);
+    for_rows(context, count, heads * width, [=](int64_t row) {
+      for (int64_t head = 0; head < heads; ++head) {
+        scale_row(packed + (head * count + row) * width, keys + (row * heads + head) * width, 1,
+                  width);
+      }
+    });
+    first_.data = packed;
+  }
+
+  Keys operator[](int64_t head) const {
+    return {first_.data + head * first_.count * first_.width, first_.count, first_.width};
+  }
+
+ private:
+  Keys first_;
+};
+
+// The arrays below are [n, kStride], and each pointer is to one panel of lanes within them.
+
+// scores[j] = keys[j] . queries, and top rises to the largest of them.
+template <int kStride = kBlock>
+void score_panel(Keys keys, const float* queries, float* scores, float* top) {
+  Panel high;
+  DISEN_UNROLL
+  for (int v = 0; v < kPanelVectors; ++v) high[v] = load(top + v * kLanes);
+  product(keys.count, keys.width, keys.by_key(), {queries, kStride},
+          [&](int64_t key, int v, Vec score) DISEN_LAMBDA {
+            store(scores + key * kStride + v * kLanes, score);
+            high[v] = at_least(score, high[v]);
+          });
+  DISEN_UNROLL
+  for (int v = 0; v < kPanelVectors; ++v) store(top + v * kLanes, high[v]);
+}
+
+// weights[j] = 2^(scale * (scores[j] - top)), added to total. The two arrays may be one.
+template <int kStride = kBlock>
+void exponentiate_panel(int64_t count, const float* scores, const float* top, float scale,
+                        float* weights, float* total) {
+  Panel sum = {};
+  for (int64_t key = 0; key < count; ++key) {
+    DISEN_UNROLL
+    for (int v = 0; v < kPanelVectors; ++v) {
+      const int64_t at = key * kStride + v * kLanes;
+      const Vec weight = exp2((load(scores + at) - load(top + v * kLanes)) * scale);
+      store(weights + at, weight);
+      sum[v] += weight;
+    }
+  }
+  DISEN_UNROLL
+  for (int v = 0; v < kPanelVectors; ++v)
+    store(total + v * kLanes, load(total + v * kLanes) + sum[v]);
+}
+
+// weights[j] = 2^(keys[j] . queries), added to total, for scores within kLargestBoundedScale.
+template <int kStride = kBlock>
+void bounded_panel(Keys keys, const float* queries, float* weights, float* total) {
+  Panel sum = {};
+  product(keys.count, keys.width, keys.by_key(), {queries, kStride},
+          [&](int64_t key, int v, Vec score) DISEN_LAMBDA {
+            const Vec weight = exp2_in_range(score);
+            store(weights + key * kStride + v * kLanes, weight);
+            sum[v] += weight;
+          });
+  DISEN_UNROLL
+  for (int v = 0; v < kPanelVectors; ++v)
+    store(total + v * kLanes, load(total + v * kLanes) + sum[v]);
+}
+
+// mix[column] = carry * mix[column] + sum over j of weights[j] * keys[j][column].
+// A null carry overwrites.
+template <int kStride = kBlock>
+void mix_panel(Keys keys, const float* weights, const float* carry, float* mix) {
+  product(keys.width, keys.count, keys.by_column(), {weights, kStride},
+          [&](int64_t column, int v, Vec sum) DISEN_LAMBDA {
+            float* to = mix + column * kStride + v * kLanes;
+            store(to, carry ? sum + load(to) * load(carry + v * kLanes) : sum);
+          });
+}
+
+// A softmax's normaliser for each lane: total = sum over j of 2^(scale * (score[j] - top)).
+struct Normaliser {
+  alignas(64) float top[kBlock];
+  alignas(64) float total[kBlock];
+
+  Normaliser() {
+    for (int lane = 0; lane < kBlock; ++lane) top[lane] = kLowest, total[lane] = 0;
+  }
+};
+
+// Where a sweep works and what it leaves behind.
+struct Sweep {
+  float* queries;  // [width, kBlock], the input
+  float* mean;     // [width, kBlock], each query's softmax-weighted mean key; or null
+  float* weights;  // [kKeyChunk, kBlock]; with `tops`, [keys, kBlock], and all are kept
+  float* tops;     // [chunks, kBlock], the maximum that each chunk's weights are under; or null
+};
+
+// The softmax of `count` queries over all keys, at 2^(scale * score). `cosines` promises scores
+// from -1 to 1; the queries may then be scaled in place.
+inline Normaliser sweep(Keys keys, int64_t count, float scale, bool cosines, const Sweep& work) {
+  Normaliser norm;
+  const bool bounded = cosines && scale <= kLargestBoundedScale;
+  alignas(64) float carry[kPanel];
+  if (bounded) {
+    scale_row(work.queries, work.queries, scale, keys.width * kBlock);
+    clear(norm.top, kBlock);
+    for (float& value : carry) value = 1;
+  }
+  for (int64_t first = 0; first < keys.count; first += kKeyChunk) {
+    const Keys chunk = keys.slice(first, kKeyChunk);
+    for (int lane = 0; lane < count; lane += kPanel) {
+      float* weights = work.weights + (work.tops ? first * kBlock : 0) + lane;
+      float *top = norm.top + lane, *total = norm.total + lane;
+      if (bounded) {
+        bounded_panel(chunk, work.queries + lane, weights, total);
+      } else {
+        __builtin_memcpy(carry, top, sizeof carry);
+        score_panel(chunk, work.queries + lane, weights, top);
+        for (int at = 0; at < kPanel; at += kLanes) {
+          store(carry + at, exp2((load(carry + at) - load(top + at)) * scale));
+          store(total + at, load(total + at) * load(carry + at));
+        }
+        exponentiate_panel(chunk.count, weights, top, scale, weights, total);
+      }
+      if (work.mean) mix_panel(chunk, weights, first ? carry : nullptr, work.mean + lane);
+    }
+    if (work.tops)
+      __builtin_memcpy(work.tops + first / kKeyChunk * kBlock, norm.top, sizeof norm.top);
+  }
+  for (int lane = 0; work.mean && lane < count; lane += kLanes) {
+    const Vec inverse = 1.0f / load(norm.total + lane);
+    for (int64_t column = 0; column < keys.width; ++column) {
+      float* mean = work.mean + column * kBlock + lane;
+      store(mean, load(mean) * inverse);
+    }
+  }
+  return norm;
+}
+
+// body(head, first row, rows) for a worker's share of `heads` x `rows` queries. Shares are cut
+// at panels, so that small batches still divide evenly.
+template <class Body>
+DISEN_INLINE void for_blocks(int64_t first_panel, int64_t last_panel, int64_t rows, Body body) {
+  const int64_t panels = ceil_div(rows, kPanel);
+  for (int64_t panel = first_panel; panel < last_panel;) {
+    const int64_t first = panel % panels * kPanel;
+    const int64_t count = smaller(smaller(kBlock, (last_panel - panel) * kPanel), rows - first);
+    body(panel / panels, first, count);
+    panel += ceil_div(count, kPanel);
+  }
+}
+
+}  // namespace disen::DISEN_BACKEND

@@ -1,0 +1,39 @@
+// The contrastive loss under info_nce and intra_domain_loss. For each anchor i and head k,
+//
+//   loss[i][k] = w[i] * (logsumexp_j(a[i][k] . n[j][k] / t) - a[i][k] . p[i][k] / t),
+//
+// with w[i] = weight * row_weight[i], and the gradients of the losses' sum.
+#pragma once
+
+#include <math.h>
+
+#include "common/context.h"
+
+namespace disen {
+
+struct ContrastArgs {
+  int64_t rows, negatives, heads, width;
+  float inverse_temperature, weight;
+  const float* row_weight;  // [rows], or null for ones
+  const float* anchor;      // [rows, heads, width], unit vectors
+  const float* positive;    // [rows, heads, width]
+  const float* negative;    // [negatives, heads, width], at least one; unit vectors
+  float* loss;              // [rows, heads]
+  // Each may be null. The last two need one head and grad_anchor. When the positives are the
+  // negatives they may be one array, which then gets the sum.
+  float* grad_anchor;
+  float* grad_positive;
+  float* grad_negative;
+};
+
+DISEN_SHARED float weight_of(const ContrastArgs& args, int64_t row) {
+  return args.row_weight ? args.weight * args.row_weight[row] : args.weight;
+}
+
+// From the softmax's normaliser, total = sum_j exp((a . n[j] - top) / t), and from a . p.
+DISEN_SHARED float contrast_loss(const ContrastArgs& args, int64_t row, float top, float total,
+                                 float agreement) {
+  return weight_of(args, row) * ((top - agreement) * args.inverse_temperature + logf(total));
+}
+
+}  // namespace disen

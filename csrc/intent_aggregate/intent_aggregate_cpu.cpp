@@ -1,0 +1,215 @@
+// DisCo's layer. One sparse pass serves all intents; each task then multiplies its rows, while
+// their messages are in cache, as [x + m, x * m] @ [w1; w2] with the intents side by side.
+//
+// Arithmetic sets the speed: one product forward and two backward, of 2 width x outputs a row.
+#include "common/subgraph.h"
+#include "common/tile.h"
+#include "intent_aggregate/intent_aggregate.h"
+#include "propagate/propagate_cpu.h"
+
+namespace disen::DISEN_BACKEND {
+namespace {
+
+constexpr int64_t kRows = 96;  // a block: whole tiles on every instruction set
+constexpr int64_t kSlab = (kAccumulators == 24 ? 4 : 2) * kLanes;  // wide_product's tile width
+
+// A matrix stored in slabs of columns, so that a tile product reads one contiguous stretch.
+struct Slabs {
+  float* data;
+  int64_t depth, columns;  // columns is a multiple of kLanes
+
+  static int64_t size(int64_t depth, int64_t columns) { return depth * round_up(columns, kSlab); }
+  float* at(int64_t row, int64_t column) const {
+    return data + (column / kSlab * depth + row) * kSlab + column % kSlab;
+  }
+};
+
+// epilogue(row, column, vector) over a [rows, depth] @ b.
+template <class Epilogue>
+DISEN_INLINE void slab_product(int64_t rows, int64_t depth, Scalars a, Slabs b, Epilogue epilogue) {
+  for (int64_t slab = 0; slab < b.columns; slab += kSlab) {
+    wide_product(rows, smaller(kSlab, b.columns - slab), depth, a, {b.at(0, slab), kSlab},
+                 [&](int64_t row, int64_t column, Vec sum)
+                     DISEN_LAMBDA { epilogue(row, slab + column, sum); });
+  }
+}
+
+// The layer's sizes. Inputs are x + m, then x * m, each padded to whole vectors.
+struct Shape {
+  int64_t width, half, inputs, outputs, padded_outputs;
+  int64_t stride;  // of a block of inputs; no power of two, which would crowd a few cache sets
+
+  explicit Shape(const AggregateLayer& layer)
+      : width(layer.width),
+        half(round_up(width, kLanes)),
+        inputs(2 * half),
+        outputs(layer.heads * layer.head_width),
+        padded_outputs(round_up(outputs, kLanes)),
+        stride(inputs + 16) {}
+};
+
+// body(input, output, which weight, index in it) for every entry of w1 and w2.
+template <class Body>
+void for_weights(const AggregateLayer& layer, Body body) {
+  const int64_t half = Shape(layer).half;
+  for (int which = 0; which < 2; ++which) {
+    for (int64_t head = 0, index = 0; head < layer.heads; ++head) {
+      for (int64_t input = 0; input < layer.width; ++input) {
+        for (int64_t output = 0; output < layer.head_width; ++output) {
+          body(which * half + input, head * layer.head_width + output, which, index++);
+        }
+      }
+    }
+  }
+}
+
+// [w1; w2] as [inputs, outputs], or its transpose.
+Slabs pack_weights(Context& context, const AggregateLayer& layer, bool transposed) {
+  const Shape shape(layer);
+  const int64_t depth = transposed ? shape.outputs : shape.inputs;
+  const int64_t columns = transposed ? shape.inputs : shape.padded_outputs;
+  const Slabs packed{scratch<float>(context, Slabs::size(depth, columns)), depth, columns};
+  clear(packed.data, Slabs::size(depth, columns));
+  for_weights(layer, [&](uint64_t input, uint64_t output, int which, int64_t index) {
+    *(transposed ? packed.at(output, input) : packed.at(input, output)) =
+        (which ? layer.w2 : layer.w1)[index];
+  });
+  return packed;
+}
+
+void form_inputs(const Shape& shape, Selection rows, const float* x, const float* message,
+                 int64_t first, int64_t count, float* inputs) {
+  for (int64_t row = first; row < first + count; ++row, inputs += shape.stride) {
+    const float *own = x + row_at(rows, row) * shape.width, *m = message + row * shape.width;
+    for_vectors(shape.width, [&](int64_t at, auto part) {
+      store(inputs + at, part.load(own + at) + part.load(m + at));
+      store(inputs + shape.half + at, part.load(own + at) * part.load(m + at));
+    });
+  }
+}
+
+void activate(const float* linear, int64_t outputs, float slope, float* out, uint32_t* positive) {
+  uint32_t word = 0;
+  for_vectors(outputs, [&](int64_t at, auto part) {
+    const Vec value = load(linear + at);
+    word = (at % 32 ? word : 0) | lanes_above(value, Vec{}) << at % 32;
+    positive[at / 32] = word;
+    part.store(out + at, value > 0 ? value : value * slope);
+  });
+}
+
+void activate_backward(const float* grad, int64_t outputs, float slope, const uint32_t* positive,
+                       Slabs to, int64_t row) {
+  Bits lane_bits;
+  for (int lane = 0; lane < kLanes; ++lane) lane_bits[lane] = 1u << lane;
+  for_vectors(outputs, [&](int64_t at, auto part) {
+    const Vec value = part.load(grad + at);
+    store(to.at(row, at), (lane_bits & positive[at / 32] >> at % 32) != 0 ? value : value * slope);
+  });
+}
+
+// Returns the gradient for m. The gradient that reaches x directly goes to grad_own.
+float* dense_backward(Context& context, const IntentAggregateBackwardArgs& args, float* grad_own) {
+  const Shape shape(args.layer);
+  const int64_t rows = args.rows.count, width = shape.width, outputs = shape.outputs;
+  const int64_t sums_size = shape.inputs * shape.padded_outputs;
+  const int workers = workers_for(context, ceil_div(rows, 24), 2.0 * rows * sums_size);
+  const Slabs weights = pack_weights(context, args.layer, true);
+  const PerWorker<> sums(context, workers, sums_size);
+  const PerWorker<> buffers(
+      context, workers,
+      kRows * (shape.stride + shape.padded_outputs) + Slabs::size(kRows, outputs));
+  float* grad_message = scratch<float>(context, rows * width);
+
+  for_shares(context, workers, rows, [&](int64_t begin, int64_t end, int worker) {
+    float *inputs = buffers[worker], *grad_rows = inputs + kRows * shape.stride,
+          *sum = sums[worker];
+    const int64_t stride = shape.stride, padded = shape.padded_outputs;
+    const Slabs grad_slabs{grad_rows + kRows * padded, kRows, padded};
+    clear(sum, sums_size);
+    for (int64_t first = begin; first < end; first += kRows) {
+      const int64_t count = smaller(kRows, end - first);
+      form_inputs(shape, args.rows, args.x, args.message, first, count, inputs);
+      for (int64_t i = 0; i < count; ++i) {
+        activate_backward(args.grad + (first + i) * outputs, outputs, args.layer.negative_slope,
+                          args.positive + (first + i) * sign_words(outputs), grad_slabs, i);
+        for (int64_t at = 0; at < padded; at += kLanes) {
+          store(grad_rows + i * padded + at, load(grad_slabs.at(i, at)));
+        }
+      }
+      slab_product(shape.inputs, count, {inputs, 1, stride}, grad_slabs,
+                   [=](int64_t input, int64_t output, Vec value) DISEN_LAMBDA {
+                     float* to = sum + input * padded + output;
+                     store(to, load(to) + value);
+                   });
+      slab_product(count, outputs, {grad_rows, padded, 1}, weights,
+                   [=](int64_t i, int64_t input, Vec value)
+                       DISEN_LAMBDA { store(inputs + i * stride + input, value); });
+      for (int64_t row = first; row < first + count; ++row) {
+        const float *own = args.x + row_at(args.rows, row) * width, *m = args.message + row * width;
+        const float* grad_inputs = inputs + (row - first) * stride;
+        for_vectors(width, [&](int64_t at, auto part) {
+          const Vec added = load(grad_inputs + at),
+                    multiplied = load(grad_inputs + shape.half + at);
+          part.store(grad_message + row * width + at, added + multiplied * part.load(own + at));
+          part.store(grad_own + row * width + at, added + multiplied * part.load(m + at));
+        });
+      }
+    }
+  });
+
+  add_workers(context, sums, workers, 1, sums_size, sums[0], sums_size);
+  for_weights(args.layer, [&](int64_t input, int64_t output, int which, int64_t index) {
+    (which ? args.grad_w2 : args.grad_w1)[index] = sums[0][input * shape.padded_outputs + output];
+  });
+  return grad_message;
+}
+
+}  // namespace
+
+void run(Context& context, const IntentAggregateArgs& args) {
+  const Shape shape(args.layer);
+  const int64_t outputs = shape.outputs, padded = shape.padded_outputs;
+  const Subgraph part = select_rows(context, args.graph, args.rows);
+  const float* weight = edge_values(context, part, args.weight);
+  const Slabs weights = pack_weights(context, args.layer, false);
+  const RowTasks tasks(context, part.csr, shape.width * kStreamCost, shape.inputs * outputs);
+  const PerWorker<> buffers(context, tasks.workers(), kRows * (shape.stride + padded));
+  auto dense = [&](int64_t begin, int64_t end, int worker) {
+    float *inputs = buffers[worker], *linear = inputs + kRows * shape.stride;
+    for (int64_t first = begin; first < end; first += kRows) {
+      const int64_t count = smaller(kRows, end - first);
+      form_inputs(shape, args.rows, args.x, args.message, first, count, inputs);
+      slab_product(count, shape.inputs, {inputs, shape.stride, 1}, weights,
+                   [=](int64_t i, int64_t output, Vec value)
+                       DISEN_LAMBDA { store(linear + i * padded + output, value); });
+      for (int64_t row = first; row < first + count; ++row) {
+        activate(linear + (row - first) * padded, outputs, args.layer.negative_slope,
+                 args.out + row * outputs, args.positive + row * sign_words(outputs));
+      }
+    }
+  };
+  multiply(tasks, {part.csr, 1, shape.width, weight, args.x, args.message}, dense);
+}
+
+void run(Context& context, const IntentAggregateBackwardArgs& args) {
+  const int64_t width = args.layer.width;
+  const Selection rows = args.rows;
+  float* grad_own = rows.ids ? scratch<float>(context, rows.count * width) : args.grad_x;
+  const float* grad_message = dense_backward(context, args, grad_own);
+
+  const Subgraph part = select_transposed(context, args.graph, rows);
+  const float* weight = rows.ids ? edge_values(context, part, args.weight) : args.transposed_weight;
+  const RowTasks tasks(context, part.csr, width * kStreamCost, width * kStreamCost);
+  multiply(tasks, {part.csr, 1, width, weight, grad_message, args.grad_x, !rows.ids});
+  if (!rows.ids) return;
+  // A row may be selected twice, so each node has one owner.
+  for_workers(context, tasks.workers(), [&](int worker) {
+    for (int64_t row = 0; row < rows.count; ++row) {
+      if (rows.ids[row] / 16 % tasks.workers() != worker) continue;
+      add_row(args.grad_x + rows.ids[row] * width, grad_own + row * width, 1, width);
+    }
+  });
+}
+
+}  // namespace disen::DISEN_BACKEND

@@ -1,0 +1,78 @@
+// The sparse product, for all intents in one pass over the edges. Its backward is the same kernel
+// on the transpose, so nothing is scattered and no two threads write to one row.
+#include "propagate/propagate_cpu.h"
+
+#include "common/gather.h"
+#include "common/subgraph.h"
+#include "propagate/propagate.h"
+
+namespace disen::DISEN_BACKEND {
+
+void multiply(const RowTasks& tasks, const SparseProduct& product, FinishRows finish,
+              const void* closure) {
+  with_gather(product.graph, product.heads, product.width, [&](const auto gather) {
+    tasks.sum(
+        product.out, product.heads * product.width,
+        [gather, product](int64_t row, int64_t begin, int64_t end, float* into) DISEN_LAMBDA {
+          gather.sum(begin, end, product.weight + begin * product.heads, product.x, into,
+                     product.add && begin == product.graph.offsets[row]);
+        },
+        [=](int64_t first, int64_t last, int worker) {
+          if (finish) finish(closure, first, last, worker);
+        });
+  });
+}
+
+namespace {
+
+void multiply(Context& context, const SparseProduct& product) {
+  const int64_t work = product.heads * product.width * kStreamCost;
+  multiply(RowTasks(context, product.graph, work, work), product);
+}
+
+// out[e][k] = own[row of e][k] . x[col[e]][k]
+void edge_dots(Context& context, const Csr& graph, int64_t heads, int64_t width, const float* own,
+               const float* x, float* out) {
+  const RowTasks tasks(context, graph, heads * width * kStreamCost);
+  with_gather(graph, heads, width, [&](const auto gather) {
+    tasks.visit(
+        [=](int64_t row, int64_t begin, int64_t end, int64_t) DISEN_LAMBDA {
+          gather.dots(begin, end, own + row * heads * width, x, out + begin * heads);
+        },
+        kNoFinish);
+  });
+}
+
+void weight_gradient(Context& context, const PropagateBackwardArgs& args) {
+  const Subgraph part = select_rows(context, args.graph.forward, args.rows);
+  const int64_t heads = args.heads;
+  float* dots = part.source ? scratch<float>(context, part.csr.edges * heads) : args.grad_weight;
+  edge_dots(context, part.csr, heads, args.width, args.grad, args.x, dots);
+  if (!part.source) return;
+  // On one thread: a row may be selected twice.
+  clear(args.grad_weight, args.graph.forward.edges * heads);
+  for (int64_t edge = 0; edge < part.csr.edges; ++edge) {
+    float* to = args.grad_weight + part.source[edge] * heads;
+    for (int64_t head = 0; head < heads; ++head) to[head] += dots[edge * heads + head];
+  }
+}
+
+}  // namespace
+
+void run(Context& context, const PropagateArgs& args) {
+  const Subgraph part = select_rows(context, args.graph, args.rows);
+  const float* weight = edge_values(context, part, args.weight, args.heads);
+  multiply(context, {part.csr, args.heads, args.width, weight, args.x, args.out});
+}
+
+void run(Context& context, const PropagateBackwardArgs& args) {
+  if (args.grad_weight) weight_gradient(context, args);
+  if (!args.grad_x) return;
+  const Subgraph part = select_transposed(context, args.graph, args.rows);
+  const float* weight = args.transposed_weight && !args.rows.ids
+                            ? args.transposed_weight
+                            : edge_values(context, part, args.weight, args.heads);
+  multiply(context, {part.csr, args.heads, args.width, weight, args.grad, args.grad_x});
+}
+
+}  // namespace disen::DISEN_BACKEND

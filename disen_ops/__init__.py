@@ -1,0 +1,42 @@
+"""Fused kernels for disentangled graph recommenders."""
+
+from typing import TYPE_CHECKING, Any
+
+from disen_ops import reference
+from disen_ops.graph import Graph
+from disen_ops.ops.affinity_walk import affinity_walk
+from disen_ops.ops.info_nce import info_nce
+from disen_ops.ops.intent_aggregate import intent_aggregate
+from disen_ops.ops.intent_attention import intent_attention
+from disen_ops.ops.inter_domain_loss import inter_domain_loss
+from disen_ops.ops.intra_domain_loss import intra_domain_loss
+from disen_ops.ops.masked_propagate import masked_propagate
+from disen_ops.ops.propagate import propagate
+from disen_ops.ops.topk import topk
+
+if TYPE_CHECKING:
+    from disen_ops.api.fitting import fit as fit
+    from disen_ops.api.fitting import load as load
+
+__all__ = [
+    "Graph",
+    "affinity_walk",
+    "info_nce",
+    "intent_aggregate",
+    "intent_attention",
+    "inter_domain_loss",
+    "intra_domain_loss",
+    "masked_propagate",
+    "propagate",
+    "reference",
+    "topk",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """`fit` and `load` bring DuckDB and the models with them, so they load on first use."""
+    if name not in ("fit", "load"):
+        raise AttributeError(f"module 'disen_ops' has no attribute {name!r}")
+    from disen_ops.api import fitting
+
+    return getattr(fitting, name)

@@ -1,0 +1,1 @@
+"""One file an op: its documentation, checks, shapes and gradients."""

@@ -1,0 +1,98 @@
+from typing import Any
+
+from torch import Tensor
+
+from disen_ops import native, reference
+from disen_ops.ops import registry
+from disen_ops.ops.checks import Checks
+from disen_ops.precision import loss_dtype
+
+_check = Checks("info_nce", anchor="B D", positive="B D", negatives="M D")
+
+
+def info_nce(
+    anchor: Tensor,
+    positive: Tensor,
+    negatives: Tensor | None = None,
+    *,
+    temperature: float,
+    reduction: reference.Reduction = "mean",
+) -> Tensor:
+    """The InfoNCE loss on cosines (DCCF, Eq. 14).
+
+    Computes this for each row, with no [B, M] matrix::
+
+        logsumexp_j(cos(anchor[i], negatives[j]) / t) - cos(anchor[i], positive[i]) / t
+
+    Args:
+        anchor, positive: [B, D]. They need not be normalised.
+        negatives: [M, D], the whole denominator. Defaults to `positive`.
+        reduction: "mean", "sum" or "none". The first two are faster, because their gradients are
+            formed in the forward sweep. The mean of no rows is 0.
+    """
+    dtype = _check.tensors(anchor, positive, *(() if negatives is None else (negatives,)))
+    _check.temperature("temperature", temperature)
+    if reduction not in ("mean", "sum", "none"):
+        raise _check.error(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
+    if negatives is not None and negatives.shape[0] == 0 and anchor.shape[0] > 0:
+        raise _check.error("negatives needs at least one row, but has 0")
+    if not native.serves(anchor, dtype):
+        return reference.info_nce(
+            anchor, positive, negatives, temperature=temperature, reduction=reduction
+        )
+    loss: Tensor = _forward(
+        anchor.float(),
+        positive.float(),
+        None if negatives is None else negatives.float(),
+        temperature,
+        reduction,
+        reduction != "none" and registry.wants_grad(anchor, positive, negatives),
+        registry.wants_grad(positive if negatives is None else negatives),
+    )[0]
+    return loss.to(loss_dtype(anchor, dtype))
+
+
+def _fake_gradients(
+    anchor: Tensor, negatives: Tensor | None, want_grad: bool, want_negative: bool
+) -> tuple[Tensor, ...]:
+    wanted = (want_grad, anchor), (want_grad, anchor), (want_grad and want_negative, negatives)
+    return tuple(registry.empty_if(want, like, anchor) for want, like in wanted)
+
+
+def _fake(
+    anchor: Tensor,
+    positive: Tensor,
+    negatives: Any,
+    temperature: float,
+    reduction: str,
+    *want: bool,
+) -> tuple[Tensor, ...]:
+    loss = anchor.new_empty(anchor.shape[:1] if reduction == "none" else ())
+    return loss, *_fake_gradients(anchor, negatives, *want)
+
+
+def _fake_backward(
+    grad: Tensor, anchor: Tensor, positive: Tensor, negatives: Any, temperature: float, want: bool
+) -> tuple[Tensor, ...]:
+    return _fake_gradients(anchor, negatives, True, want)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    *tensors, ctx.temperature, ctx.reduction, has_grad, has_negative = inputs
+    ctx.want_negative = ctx.needs_input_grad[1 if tensors[2] is None else 2]
+    ctx.formed = has_grad and ctx.reduction != "none" and (has_negative or not ctx.want_negative)
+    ctx.save_for_backward(*(output[1:] if ctx.formed else tensors))
+
+
+def _gradients(ctx: Any, grad: Tensor) -> registry.Gradients:
+    saved, wanted = ctx.saved_tensors, ctx.needs_input_grad
+    if ctx.formed:
+        return tuple(g * grad if want else None for g, want in zip(saved, wanted, strict=False))
+    rows = saved[0].shape[0]
+    row_grad = (grad / rows if ctx.reduction == "mean" else grad).expand(rows)
+    grads = _backward(row_grad, *saved, ctx.temperature, ctx.want_negative)
+    return tuple(g if want else None for g, want in zip(grads, wanted, strict=False))
+
+
+_forward = registry.define_differentiable("info_nce", _fake, _save, _gradients)
+_backward = registry.define("info_nce_backward", _fake_backward)

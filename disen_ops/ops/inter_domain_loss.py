@@ -1,0 +1,54 @@
+from typing import Any
+
+from torch import Tensor
+
+from disen_ops import native, reference
+from disen_ops.ops import registry
+from disen_ops.ops.checks import Checks
+from disen_ops.precision import loss_dtype
+
+_check = Checks("inter_domain_loss", decoded="B K d", target="B K d", log_prior="B K", walk="B B")
+
+
+def inter_domain_loss(
+    decoded: Tensor, target: Tensor, log_prior: Tensor, walk: Tensor, *, temperature: float
+) -> Tensor:
+    """Cross entropy between a walk and a mixture of intents' similarities (DisCo, Eq. 9-15).
+
+    Computes the mean of this over i, with no [K, B, B] tensor and no epsilon::
+
+        log_p[k, i, j] = log_softmax_j(cos(decoded[i, k], target[j, k]) / temperature)
+        -sum_j walk[i, j] * logsumexp_k(log_prior[i, k] + log_p[k, i, j])
+
+    Args:
+        decoded: [B, K, d], the users' source intents in the target domain's space.
+        target: [B, K, d], a constant.
+        log_prior: [B, K].
+        walk: [B, B], a constant.
+    """
+    dtype = _check.tensors(decoded, target, log_prior, walk)
+    _check.temperature("temperature", temperature)
+    if not native.serves(decoded, dtype):
+        return reference.inter_domain_loss(
+            decoded, target, log_prior, walk, temperature=temperature
+        )
+    tensors = decoded.float(), target.detach().float(), log_prior.float(), walk.detach().float()
+    loss: Tensor = _forward(*tensors, temperature, registry.wants_grad(decoded, log_prior))[0]
+    return loss.to(loss_dtype(decoded, dtype))
+
+
+def _fake(decoded: Tensor, target: Tensor, log_prior: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    grads = (registry.empty_if(rest[-1], like, decoded) for like in (decoded, log_prior))
+    return decoded.new_empty(()), *grads
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(*output[1:])
+
+
+def _gradients(ctx: Any, grad: Tensor) -> registry.Gradients:
+    grad_decoded, grad_log_prior = ctx.saved_tensors
+    return grad_decoded * grad, None, grad_log_prior * grad
+
+
+_forward = registry.define_differentiable("inter_domain_loss", _fake, _save, _gradients)

@@ -1,0 +1,53 @@
+from typing import Any
+
+from torch import Tensor
+
+from disen_ops import native, reference
+from disen_ops.graph import Graph
+from disen_ops.ops import registry
+from disen_ops.ops.checks import Checks
+
+_check = Checks("masked_propagate", keys="N C", x="N D")
+
+
+def masked_propagate(graph: Graph, keys: Tensor, x: Tensor) -> Tensor:
+    """The mean of each node's neighbours under a learned mask (DCCF, Eq. 10-12).
+
+    Computes this over the graph's edges, keeping one float for each::
+
+        m[i, j] = max(0, (1 + unit(keys[i]) @ unit(keys[j])) / 2)
+        out[i] = sum_j m[i, j] * x[j] / max(sum_j m[i, j], 1e-6)
+
+    Args:
+        graph: [N, N]. Only its pattern is used.
+        keys: [N, C], the embeddings that the mask compares.
+        x: [N, D], the embeddings to propagate.
+    """
+    dtype = _check.tensors(keys, x)
+    _check.graph(graph, x, square=True)
+    if not native.serves(x, dtype):
+        return reference.masked_propagate(graph, keys, x)
+    out: Tensor = _forward(keys.float(), x.float(), *graph.pattern)[0]
+    return out.to(dtype)
+
+
+def _fake(keys: Tensor, x: Tensor, offsets: Tensor, cols: Tensor, *_: Tensor) -> tuple[Tensor, ...]:
+    shapes = x.shape, keys.shape, x.shape[:1], cols.shape, x.shape[:1]
+    return tuple(x.new_empty(shape) for shape in shapes)
+
+
+def _fake_backward(grad: Tensor, x: Tensor, units: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
+    return x.new_empty(units.shape), x.new_empty(x.shape)
+
+
+def _save(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, ...]) -> None:
+    _, x, *pattern = inputs
+    ctx.save_for_backward(x, *output[1:], *pattern)
+
+
+def _gradients(ctx: Any, grad: Tensor) -> registry.Gradients:
+    return tuple(_backward(grad, *ctx.saved_tensors))
+
+
+_forward = registry.define_differentiable("masked_propagate", _fake, _save, _gradients)
+_backward = registry.define("masked_propagate_backward", _fake_backward)

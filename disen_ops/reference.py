@@ -1,0 +1,148 @@
+"""Every op in plain torch: the specification, the tests' oracle and the last fallback.
+
+Each function has the signature of its twin in `disen_ops`, which documents it and checks its
+arguments. These are written to be read, and do keep [E, D] tensors and whole score matrices.
+"""
+
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from disen_ops.graph import Graph
+from disen_ops.precision import full_precision, summing_dtype
+
+Reduction = Literal["mean", "sum", "none"]
+
+
+def unit(v: Tensor) -> Tensor:
+    """`v / |v|` over the last axis. Below a norm of 1e-12, its value and its gradient are 0."""
+    v = v.to(summing_dtype(v.dtype))
+    square = v.square().sum(dim=-1, keepdim=True)
+    tiny = square < 1e-24
+    return v * square.masked_fill(tiny, 1).rsqrt().masked_fill(tiny, 0)
+
+
+def _mean(terms: Tensor) -> Tensor:
+    return terms.sum() / max(terms.numel(), 1)
+
+
+def _intent_log_softmax(queries: Tensor, keys: Tensor, temperature: float) -> Tensor:
+    """[K, B, B]: each intent's log softmax over the keys."""
+    cosines = torch.einsum("ikd,jkd->kij", unit(queries), unit(keys))
+    return (cosines / temperature).log_softmax(dim=-1)
+
+
+@full_precision()
+def propagate(
+    graph: Graph, x: Tensor, weight: Tensor | None = None, *, rows: Tensor | None = None
+) -> Tensor:
+    heads, tails = graph.edges()
+    weight = graph.weight.to(x.dtype) if weight is None else weight
+    weight = weight.reshape(*weight.shape, *[1] * (x.dim() - weight.dim()))
+    messages = weight * x.index_select(0, tails)
+    out = x.new_zeros(graph.shape[0], *x.shape[1:]).index_add(0, heads, messages)
+    return out if rows is None else out.index_select(0, rows)
+
+
+@full_precision()
+def intent_aggregate(
+    graph: Graph,
+    x: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    negative_slope: float = 0.05,
+    *,
+    rows: Tensor | None = None,
+) -> Tensor:
+    m = propagate(graph, x, rows=rows)
+    x = x if rows is None else x.index_select(0, rows)
+    linear = torch.einsum("ni,kio->nko", x + m, w1) + torch.einsum("ni,kio->nko", x * m, w2)
+    return F.leaky_relu(linear, negative_slope).contiguous()
+
+
+@full_precision()
+def masked_propagate(graph: Graph, keys: Tensor, x: Tensor) -> Tensor:
+    heads, tails = graph.edges()
+    units = unit(keys)
+    cosines = (units.index_select(0, heads) * units.index_select(0, tails)).sum(dim=-1)
+    mask = ((1 + cosines) / 2).relu()
+    total = mask.new_zeros(graph.shape[0]).index_add(0, heads, mask)
+    return propagate(graph, x, mask) / total.clamp(min=1e-6)[:, None]
+
+
+@full_precision()
+def intent_attention(x: Tensor, prototypes: Tensor) -> Tensor:
+    return (x @ prototypes).softmax(dim=-1) @ prototypes.T
+
+
+@full_precision(loss=True)
+def info_nce(
+    anchor: Tensor,
+    positive: Tensor,
+    negatives: Tensor | None = None,
+    *,
+    temperature: float,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    anchor, positive = unit(anchor), unit(positive)
+    negatives = positive if negatives is None else unit(negatives)
+    partition = (anchor @ negatives.T / temperature).logsumexp(dim=-1)
+    losses = partition - (anchor * positive).sum(dim=-1) / temperature
+    if reduction == "none":
+        return losses
+    return _mean(losses) if reduction == "mean" else losses.sum()
+
+
+@full_precision()
+def affinity_walk(
+    z: Tensor, *, steps: int, temperature: float, alpha: float, squared: bool = False
+) -> Tensor:
+    identity = torch.eye(z.shape[0], dtype=z.dtype, device=z.device)
+    if steps == 0:  # the empty sum links the result to z, for a gradient of 0
+        return identity.expand(z.shape[1], -1, -1) + z[:0].sum()
+    z = z.transpose(0, 1)
+    distance = torch.cdist(z, z, compute_mode="donot_use_mm_for_euclid_dist")
+    transition = (-(distance.square() if squared else distance) / temperature).softmax(dim=-1)
+    return alpha * identity + (1 - alpha) * transition.matrix_power(steps)
+
+
+@full_precision(loss=True)
+def intra_domain_loss(
+    online: Tensor,
+    target: Tensor,
+    *,
+    temperature: float,
+    steps: int,
+    affinity_temperature: float,
+    alpha: float,
+) -> Tensor:
+    target = target.detach()
+    walk = affinity_walk(unit(target), steps=steps, temperature=affinity_temperature, alpha=alpha)
+    return _mean(-(walk * _intent_log_softmax(online, target, temperature)).sum(dim=-1))
+
+
+@full_precision(loss=True)
+def inter_domain_loss(
+    decoded: Tensor, target: Tensor, log_prior: Tensor, walk: Tensor, *, temperature: float
+) -> Tensor:
+    joint = log_prior.T[:, :, None] + _intent_log_softmax(decoded, target.detach(), temperature)
+    return _mean(-(walk.detach() * joint.logsumexp(dim=0)).sum(dim=-1))
+
+
+@full_precision()
+def topk(
+    queries: Tensor, items: Tensor, k: int, exclude: Graph | None = None
+) -> tuple[Tensor, Tensor]:
+    scores = queries @ items.T
+    skipped = torch.zeros_like(scores, dtype=torch.bool)
+    if exclude is not None:
+        skipped[exclude.edges()] = True
+    ids = scores.argsort(dim=-1, descending=True, stable=True)
+    ids = ids.gather(1, skipped.gather(1, ids).byte().argsort(dim=-1, stable=True)[:, :k])
+    missing, short = skipped.gather(1, ids), (0, k - ids.shape[1])
+    return (
+        F.pad(scores.gather(1, ids).masked_fill(missing, -torch.inf), short, value=-torch.inf),
+        F.pad(ids.masked_fill(missing, -1), short, value=-1),
+    )
