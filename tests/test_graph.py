@@ -1,0 +1,120 @@
+import copy
+import pickle
+
+import numpy as np
+import pytest
+import scipy.sparse
+import torch
+from hypothesis import given
+from torch.utils import _pytree
+
+from disen_ops import Graph
+
+from .parity import batches, patterns, random_graph, seeds, variable
+
+
+def dense(graph):
+    return graph.to_torch().to_dense()
+
+
+def assert_sound(graph, expected):
+    """The edges are sorted and distinct, and the transpose and both orders agree with them."""
+    torch.testing.assert_close(dense(graph), expected)
+    for half, other in ((graph, graph.T), (graph.T, graph)):
+        rows, cols = half.edges()
+        assert ((rows * half.shape[1] + cols).diff() > 0).all()
+        assert torch.equal(other.edges()[1][half.order], rows)
+        assert torch.equal(other.edges()[0][half.order], cols)
+        assert torch.equal(other.weight[half.order], half.weight)
+
+
+@given(seeds, patterns, batches, batches)
+def test_every_way_to_make_one(seed, pattern, height, width):
+    torch.manual_seed(seed)
+    graph = random_graph(pattern, height, width)
+    a = dense(graph)
+    rows, cols = (a.sum(dim=axis, keepdim=True) for axis in (1, 0))
+    picked, keep = torch.randint(height, (9,)), torch.rand(height, width) < 0.5
+    assert_sound(graph.T, a.T)
+    assert_sound(graph.normalized("sym"), (a / (rows * cols).sqrt()).nan_to_num())
+    assert_sound(graph.normalized("row"), (a / rows).nan_to_num())
+    assert_sound(graph.binary(), (a != 0).float())
+    assert_sound(graph.select(picked), a[picked])
+    assert_sound(graph.filtered(keep[graph.edges()]), a * keep)
+    assert_sound(graph.bipartite(), torch.block_diag(a, a.T).roll(height, dims=1))
+    assert_sound(Graph.from_scipy(graph.to_scipy().tocsc()), a)
+    for matrix in (a, a.to_sparse_coo(), a.to_sparse_csr()):
+        assert_sound(Graph.from_torch(matrix), a)
+
+
+def test_repeated_edges_add():
+    graph, slots = Graph.with_slots([1, 0, 1, 1], [0, 2, 0, 1], (2, 3))
+    assert [ids.tolist() for ids in graph.edges()] == [[0, 1, 1], [2, 0, 1]]
+    assert graph.weight.tolist() == [1, 2, 1]
+    assert slots.tolist() == [1, 0, 1, 2]
+
+
+def test_edge_index_has_sources_first():
+    assert dense(Graph.from_edge_index(torch.tensor([[0], [1]]))).tolist() == [[0, 0], [1, 0]]
+
+
+def test_a_symmetric_graph_shares_its_transpose():
+    graph = random_graph("skewed", 20, 30).bipartite().normalized()
+    rebuilt = Graph.from_edges(*graph.edges(), graph.shape, graph.weight)
+    for same in (
+        graph,
+        rebuilt,
+        graph.to("meta"),
+        copy.deepcopy(graph),
+        pickle.loads(pickle.dumps(graph)),
+    ):
+        assert same.t_cols is same.cols
+        assert same.t_weight is same.weight
+
+
+def test_is_a_frozen_pytree():
+    graph = random_graph("uniform", 5, 6)
+    assert_sound(_pytree.tree_map(torch.clone, graph), dense(graph))
+    with pytest.raises(AttributeError):
+        graph.weight = None
+
+
+def test_keeps_no_view_of_its_input():
+    ids, weight = np.arange(3), torch.ones(3)
+    graph = Graph.from_edges(ids, ids[::-1], (3, 3), weight)
+    ids[:], weight[:] = 0, 0
+    assert dense(graph).equal(torch.eye(3).flip(0))
+
+
+def test_a_vast_sparse_graph():
+    graph = Graph.from_edges(range(999_990, 10**6), range(299_990, 300_000), (10**6, 300_000))
+    assert graph.bipartite().normalized().weight.tolist() == [1] * 20
+
+
+@pytest.mark.parametrize("product", [lambda a, x: a @ x, torch.sparse.mm, torch.spmm, torch.matmul])
+def test_stands_in_for_a_sparse_tensor(product):
+    graph, x = random_graph("uniform", 5, 6), variable(6, 3)
+    torch.testing.assert_close(product(graph, x), dense(graph) @ x)
+    torch.testing.assert_close(graph @ x[:, 0], dense(graph) @ x[:, 0])
+    assert scipy.sparse.issparse(graph.to_scipy())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (([0, 3], [0, 0], (3, 3)), r"rows must lie in \[0, 3\), but one is 3"),
+        (([0], [-1], (3, 3)), r"cols must lie in \[0, 3\), but one is -1"),
+        (([0.5], [0], (3, 3)), "rows must hold integers"),
+        (([0, 1], [0], (3, 3)), "rows has 2 ids but cols has 1"),
+        (([[0]], [0], (3, 3)), "rows must have one axis"),
+        (([0], [0], (10**12, 3)), "shape must be two whole sizes"),
+        (([0], [0], (3, 3), [1, 2]), r"weight must have shape \[1\]"),
+        (
+            ([0], [0], (3, 3), torch.ones(1, requires_grad=True)),
+            "pass a learned weight to propagate",
+        ),
+    ],
+)
+def test_bad_edges(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        Graph.from_edges(*arguments)

@@ -1,0 +1,62 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from disen_ops import Graph, reference
+from disen_ops.selfcheck import converted, outcome
+
+from .parity import assert_parity, batches, patterns, random_graph, run, seeds, variable, widths
+
+
+def whole_numbers(*shape):
+    """Their products are exact in any order, and often tie."""
+    return torch.randint(-3, 4, shape).float()
+
+
+def assert_exact(device, **arguments):
+    found = run("topk", device, **arguments)
+    expected = outcome(reference.topk, converted(arguments, "cpu"))
+    torch.testing.assert_close(found["ids"], expected["ids"], rtol=0, atol=0)
+    torch.testing.assert_close(found["out"], expected["out"], rtol=0, atol=0, equal_nan=True)
+    return found
+
+
+@given(
+    seeds, batches, batches, widths, st.sampled_from([0, 1, 2, 10, 40, 300]), st.none() | patterns
+)
+def test_parity(device, seed, queries, items, width, k, pattern):
+    torch.manual_seed(seed)
+    exclude = random_graph(pattern, queries, items) if pattern else None
+    tables = {"queries": whole_numbers(queries, width), "items": whole_numbers(items, width)}
+    assert_exact(device, **tables, k=k, exclude=exclude)
+
+
+@pytest.mark.parametrize("queries", [1, 50, 300])
+def test_many_items(device, threads, queries):
+    tables = {"queries": whole_numbers(queries, 16), "items": whole_numbers(9_000, 16)}
+    assert_exact(device, **tables, k=40, exclude=random_graph("skewed", queries, 9_000))
+
+
+def test_scores_have_gradients(device):
+    assert_parity("topk", device, queries=variable(30, 9), items=variable(200, 9), k=7)
+
+
+def test_k_above_the_unseen_items(device):
+    seen = Graph.from_edges([0, 0, 1, 1, 1], [0, 2, 0, 1, 2], (2, 3))
+    found = run("topk", device, queries=variable(2, 4), items=variable(3, 4), k=4, exclude=seen)
+    assert found["ids"].tolist() == [[1, -1, -1, -1], [-1] * 4]
+    assert (found["out"] == -torch.inf).equal(found["ids"] < 0)
+    assert not found["queries"][1].any()
+    assert not found["items"][[0, 2]].any()
+
+
+def test_ties_go_to_the_lower_id(device):
+    found = run("topk", device, queries=torch.zeros(1, 3), items=torch.randn(500, 3), k=4)
+    assert found["ids"].tolist() == [[0, 1, 2, 3]]
+
+
+def test_nan_ranks_first_and_minus_infinity_is_still_an_item(device):
+    items = torch.tensor([[1.0], [-torch.inf], [torch.nan], [torch.inf], [torch.nan]])
+    found = assert_exact(device, queries=torch.ones(1, 1), items=items, k=6)
+    assert found["ids"].tolist() == [[2, 4, 3, 0, 1, -1]]
