@@ -1,0 +1,33 @@
+"""Plain-torch steps that models need, in forms that are repeatable and quick."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def take_rows(table: Tensor, ids: Tensor) -> Tensor:
+    """`table[ids]` for 1-D ids, with a backward pass that gives the same bits every time."""
+    if table.device == torch.device("cpu"):
+        return table.index_select(0, ids)
+    return F.embedding(ids, table.flatten(1)).view(-1, *table.shape[1:])
+
+
+def dropout(x: Tensor, rate: float) -> Tensor:
+    """`F.dropout` with the rate rounded to 1/256. A byte of randomness a value is enough for
+    that, and on a CPU the generator is most of dropout's time."""
+    dropped = min(round(rate * 256), 255)
+    if dropped == 0:
+        return x
+    words = torch.randint(-(2**63), 2**63 - 1, (x.numel() // 8 + 1,), device=x.device)
+    draws = words.view(torch.uint8)[: x.numel()].view(x.shape)
+    return x * draws.to(x.dtype).sub_(dropped - 1).clamp_(0, 1).mul_(256 / (256 - dropped))
+
+
+def add_at(values: Tensor, places: Tensor, size: int) -> Tensor:
+    """[size] sums of 1-D `values` by place, with the same bits every time."""
+    zeros = values.new_zeros(size)
+    return (
+        zeros.index_add(0, places, values)
+        if values.is_cpu
+        else zeros.index_put((places,), values, True)
+    )

@@ -1,0 +1,130 @@
+"""The ops as ordinary modules."""
+
+from collections.abc import Callable
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from disen_ops import (
+    affinity_walk,
+    info_nce,
+    intent_aggregate,
+    intent_attention,
+    masked_propagate,
+    propagate,
+)
+from disen_ops.functional import dropout
+from disen_ops.graph import Graph
+from disen_ops.reference import Reduction
+
+
+class GraphHolder(nn.Module):
+    """Keeps `graph` on its owner's device. It is never cast, and stays out of `state_dict`."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__()
+        if not isinstance(graph, Graph):
+            raise TypeError(f"graph must be a Graph, not {type(graph).__name__}")
+        self.graph = graph
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.graph = self.graph.to(fn(self.graph.offsets[:0]).device)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        return self
+
+    def extra_repr(self) -> str:
+        return repr(self.graph)
+
+
+class LightConv(GraphHolder):
+    """One LightGCN layer, `graph @ x`. Pass a normalised graph.
+
+    In training, `edge_dropout` drops each directed edge with that chance and scales the rest up.
+    The graph is not rebuilt.
+    """
+
+    def __init__(self, graph: Graph, edge_dropout: float = 0.0) -> None:
+        super().__init__(graph)
+        if not 0 <= edge_dropout < 1:
+            raise ValueError(f"LightConv: edge_dropout must be in [0, 1), not {edge_dropout}")
+        self.edge_dropout = edge_dropout
+
+    def forward(
+        self, x: Tensor, weight: Tensor | None = None, *, rows: Tensor | None = None
+    ) -> Tensor:
+        if self.training and self.edge_dropout:
+            weight = dropout(self.graph.weight if weight is None else weight, self.edge_dropout)
+            return propagate(self.graph, x, weight, rows=rows).to(x.dtype)
+        return propagate(self.graph, x, weight, rows=rows)
+
+
+class IntentConv(GraphHolder):
+    """`intent_aggregate` with its weights: [N, in_features] to [N, intents, out_features]."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        in_features: int,
+        out_features: int,
+        intents: int = 1,
+        negative_slope: float = 0.05,
+    ) -> None:
+        super().__init__(graph)
+        self.negative_slope = negative_slope
+        bound = (6 / (in_features + out_features)) ** 0.5  # Xavier, for each channel
+        shape = intents, in_features, out_features
+        self.w1, self.w2 = (
+            nn.Parameter(torch.empty(shape).uniform_(-bound, bound)) for _ in range(2)
+        )
+
+    def forward(self, x: Tensor, *, rows: Tensor | None = None) -> Tensor:
+        return intent_aggregate(self.graph, x, self.w1, self.w2, self.negative_slope, rows=rows)
+
+
+class MaskedPropagation(GraphHolder):
+    """`masked_propagate` on a fixed graph."""
+
+    def forward(self, keys: Tensor, x: Tensor) -> Tensor:
+        return masked_propagate(self.graph, keys, x)
+
+
+class IntentAttention(nn.Module):
+    """`intent_attention` with its [dim, intents] prototypes."""
+
+    def __init__(self, dim: int, intents: int) -> None:
+        super().__init__()
+        self.prototypes = nn.Parameter(nn.init.xavier_normal_(torch.empty(dim, intents)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return intent_attention(x, self.prototypes)
+
+
+class AffinityWalk(nn.Module):
+    """`affinity_walk` with fixed settings."""
+
+    def __init__(self, steps: int, temperature: float, alpha: float, squared: bool = False) -> None:
+        super().__init__()
+        self.steps, self.temperature, self.alpha, self.squared = steps, temperature, alpha, squared
+
+    def forward(self, z: Tensor) -> Tensor:
+        return affinity_walk(
+            z,
+            steps=self.steps,
+            temperature=self.temperature,
+            alpha=self.alpha,
+            squared=self.squared,
+        )
+
+
+class InfoNCE(nn.Module):
+    """`info_nce` with fixed settings."""
+
+    def __init__(self, temperature: float, reduction: Reduction = "mean") -> None:
+        super().__init__()
+        self.temperature, self.reduction = temperature, reduction
+
+    def forward(self, anchor: Tensor, positive: Tensor, negatives: Tensor | None = None) -> Tensor:
+        return info_nce(
+            anchor, positive, negatives, temperature=self.temperature, reduction=self.reduction
+        )
