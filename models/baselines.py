@@ -1,0 +1,110 @@
+"""Training-free scorers that a trained model should be compared with, and their blend with one."""
+
+import dataclasses
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from disen_ops import Graph, propagate
+
+
+class Popularity:
+    """Scores an item by its number of interactions."""
+
+    def __init__(self, interactions: Graph, users: int) -> None:
+        self.counts, self.users = interactions.T.degrees().float(), users
+
+    def factors(self) -> tuple[Tensor, Tensor]:
+        return self.counts.new_ones(1, 1).expand(self.users, 1), self.counts[:, None]
+
+    def scores(self, users: Tensor) -> Tensor:
+        return self.counts.expand(len(users), -1)
+
+
+@dataclasses.dataclass(frozen=True)
+class WalkConfig:
+    """Each step of the walk divides by a power of a degree."""
+
+    history_power: float = 0.5
+    user_power: float = 1.0
+    popularity_power: float = 0.25
+    source_smoothing: float = 0.0
+    """The weight of one more round trip among the source domain's items, before the walk."""
+    target_smoothing: float = 0.0
+
+
+def _scaled(graph: Graph, row_power: float, column_power: float) -> Graph:
+    rows, cols = (g.degrees().clamp(min=1).float() for g in (graph, graph.T))
+    by_row = (rows**-row_power).repeat_interleave(graph.degrees())
+    return graph.with_weight(by_row * (cols**-column_power).index_select(0, graph.cols))
+
+
+class RandomWalk:
+    """From a user's items to the users who share them, and on to those users' items.
+
+    It runs on the sparse product, a batch of users at a time, with no item-by-item matrix.
+
+    Args:
+        source: [U, I], the interactions that a walk starts from.
+        target: [U, J], the same users' interactions where it ends. Within one domain, `source`.
+        target_domain: [any, J], all of the target domain, for smoothing.
+        histories: [any, I], the users to score. Defaults to `source`.
+    """
+
+    def __init__(
+        self,
+        source: Graph,
+        target: Graph,
+        target_domain: Graph,
+        config: WalkConfig,
+        histories: Graph | None = None,
+    ) -> None:
+        self.config, self.histories = config, source if histories is None else histories
+        hops = source, target
+        if target is not source:  # only the users who are in both domains lead anywhere
+            bridge = target.degrees().nonzero()[:, 0]
+            hops = source.select(bridge), target.select(bridge)
+        self.to_users = _scaled(hops[0], config.user_power / 2, config.history_power)
+        self.to_items = _scaled(hops[1], config.user_power / 2, config.popularity_power).T
+        self.smoothers = [
+            (_scaled(graph, 0.5, 0.5), weight) if weight else None
+            for graph, weight in (
+                (source, config.source_smoothing),
+                (target_domain, config.target_smoothing),
+            )
+        ]
+
+    def scores(self, users: Tensor) -> Tensor:
+        owner, edges = self.histories.row_edges(users)
+        mass = torch.zeros(self.histories.shape[1], len(users), device=users.device)
+        mass[self.histories.cols[edges], owner] = 1
+        mass = propagate(self.to_items, propagate(self.to_users, self._smoothed(mass, 0)))
+        return self._smoothed(mass, 1).T
+
+    def _smoothed(self, mass: Tensor, side: int) -> Tensor:
+        if (smoother := self.smoothers[side]) is None:
+            return mass
+        graph, weight = smoother
+        return mass.add_(propagate(graph.T, propagate(graph, mass)), alpha=weight)
+
+
+def standardised(scores: Tensor) -> Tensor:
+    """Each user's scores, with mean 0 and standard deviation 1."""
+    centred = scores - scores.mean(dim=1, keepdim=True)
+    spread = centred.norm(dim=1, keepdim=True) / scores.shape[1] ** 0.5
+    return centred.div_(spread.clamp_(min=1e-20))
+
+
+@dataclasses.dataclass(frozen=True)
+class Blend:
+    """A weighted mean of two scorers' standardised scores."""
+
+    model: Callable[[Tensor], Tensor]
+    walk: Callable[[Tensor], Tensor]
+    walk_weight: float
+
+    def scores(self, users: Tensor) -> Tensor:
+        return standardised(self.model(users)).lerp_(
+            standardised(self.walk(users)), self.walk_weight
+        )

@@ -1,0 +1,342 @@
+"""DisCo: disentangled contrastive learning for cold-start cross-domain recommendation
+(Li et al., AAAI 2025). docs/models.md lists where this reads the paper one way of several."""
+
+import copy
+import dataclasses
+from typing import Any, ClassVar, NamedTuple, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from disen_ops import Graph, affinity_walk, intent_aggregate, inter_domain_loss, intra_domain_loss
+from disen_ops.functional import dropout, take_rows
+from disen_ops.models.config import Config, within
+from disen_ops.nn import GraphHolder
+from disen_ops.reference import unit
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DisCoConfig(Config):
+    """DisCo's settings. The defaults were chosen on game-video's validation users."""
+
+    learning_rate: float = 4e-3
+    weight_decay: float = 5e-5
+    averaging: float = within(0.98, 0, 0.9999)
+    batches_per_epoch: int = 15
+    patience: int = 10
+    dim: int = within(64, 1)
+    intents: int = within(4, 1)
+    """K. Each channel is `dim // intents` wide."""
+    layers: int = 2
+    """Ordinary layers before the channel layer."""
+    negative_slope: float = within(0.05, 0, 1)
+    dropout: float = within(0.5, 0, 0.99)
+    init_std: float = 0.02
+    negatives: int = within(1, 1)
+    decoded_share: float = within(0.5, 0, 1)
+    """The part of the recommendation loss that is scored from decoded users."""
+    contrast_users: int = within(256, 1, 32_768)
+    temperature: float = within(0.2, 1e-6)
+    prior_temperature: float = within(0.5, 1e-6)
+    momentum: float = within(0.98, 0, 1)
+    contrast_weight: float = within(0.3, 0, 1)  # lambda
+    inter_weight: float = within(0.3, 0, 1)  # beta
+    orthogonality_weight: float = 0.01  # gamma
+    walk_steps: int = 4
+    walk_alpha: float = within(0.5, 0, 1)
+    walk_temperature: float = within(0.2, 1e-6)
+
+    # Turning one off gives the variant of the paper's Table 2 that is named beside it.
+    decoder: bool = True  # Variant 1
+    learned_prior: bool = True  # Variant 2
+    orthogonality: bool = True  # Variant 3
+    walk: bool = True  # Variant 4
+
+    PRESETS: ClassVar[dict[str, dict[str, Any]]] = {
+        "default": {},
+        "paper": {"dim": 128, "batch_size": 1024, "batches_per_epoch": 0, "patience": 3},
+    }
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.intents > self.dim:
+            raise ValueError(f"DisCoConfig: intents ({self.intents}) exceed dim ({self.dim})")
+
+    @classmethod
+    def paper(cls, **changes: Any) -> Self:
+        """The paper's sizes: D 128 and batches of 1,024."""
+        return cls.preset("paper", **changes)
+
+
+class DomainBatch(NamedTuple):
+    """One domain's part of a step."""
+
+    users: Tensor  # [B]
+    items: Tensor  # [B, 1 + negatives], the positive first
+    pairs: Tensor  # [C] rows of `overlap`: users to score from the other domain
+    pair_items: Tensor  # [C, 1 + negatives], in this domain
+    contrast_users: Tensor  # distinct users, for the intra-domain losses
+    contrast_pairs: Tensor  # distinct rows of `overlap`, for the inter-domain loss
+
+
+class DomainEmbeddings(NamedTuple):
+    """One domain's final tables, each K d wide."""
+
+    users: Tensor
+    items: Tensor
+    decoded: Tensor  # the other domain's users, by their ids there
+
+
+class Encoder(nn.Module):
+    """Eq. 1-2: ordinary layers, then one with a channel for each intent."""
+
+    def __init__(self, config: DisCoConfig) -> None:
+        super().__init__()
+        self.config = config
+        dim, intents = config.dim, config.intents
+        shapes = [(1, dim)] * config.layers + [(intents, dim // intents)]
+        starts = [torch.eye(dim)[: k * d].view(k, d, dim).mT.contiguous() for k, d in shapes]
+        self.w1 = nn.ParameterList(starts)
+        self.w2 = nn.ParameterList(torch.randn_like(w) * 0.1 / dim**0.5 for w in starts)
+
+    def forward(
+        self, graph: Graph, z: Tensor, rows: Tensor | None, dropout_rate: float = 0
+    ) -> Tensor:
+        """The intents [R, K, d] of `rows`. Each layer computes only what the next one reads."""
+        needed: list[Tensor | None] = [rows]
+        for _ in range(self.config.layers):
+            needed.insert(0, None if needed[0] is None else _neighbourhood(graph, needed[0]))
+        held = None  # the nodes whose rows z holds; None is all
+        for layer, (w1, w2, wanted) in enumerate(zip(self.w1, self.w2, needed, strict=True)):
+            is_channel_layer = layer == self.config.layers
+            z = dropout(z.flatten(1), dropout_rate if is_channel_layer else 0)
+            if held is not None:
+                z = z.new_zeros(graph.shape[0], z.shape[1]).index_copy_(0, held, z)
+            slope = 1.0 if is_channel_layer else self.config.negative_slope
+            z, held = intent_aggregate(graph, z, w1, w2, slope, rows=wanted), wanted
+        return z
+
+
+def _neighbourhood(graph: Graph, rows: Tensor) -> Tensor:
+    """`rows` and their neighbours, each once."""
+    reached = torch.zeros(graph.shape[0], dtype=torch.bool, device=rows.device)
+    neighbours = graph.cols.index_select(0, graph.row_edges(rows)[1]).long()
+    return reached.index_fill_(0, rows, True).index_fill_(0, neighbours, True).nonzero()[:, 0]
+
+
+class Decoder(nn.Module):
+    """Eq. 8: a two-layer network for each intent."""
+
+    def __init__(self, intents: int, width: int) -> None:
+        super().__init__()
+        # relu(z) - relu(-z) = z, so it starts near the identity.
+        mirror = torch.cat([torch.eye(width), -torch.eye(width)], dim=1).repeat(intents, 1, 1)
+        self.w1 = nn.Parameter(mirror + 0.01 * torch.randn_like(mirror))
+        self.w2 = nn.Parameter(mirror.mT.contiguous())
+        self.b1 = nn.Parameter(torch.zeros(intents, 1, 2 * width))
+        self.b2 = nn.Parameter(torch.zeros(intents, 1, width))
+
+    def forward(self, z: Tensor) -> Tensor:
+        hidden = torch.baddbmm(self.b1, z.transpose(0, 1), self.w1).relu()
+        return torch.baddbmm(self.b2, hidden, self.w2).transpose(0, 1)
+
+
+class Domain(nn.Module):
+    """One domain's graph and parameters. Its decoder maps the other domain's users into it."""
+
+    def __init__(self, interactions: Graph, config: DisCoConfig) -> None:
+        super().__init__()
+        self.config, self.users = config, interactions.shape[0]
+        width = config.dim // config.intents
+        self.adjacency = GraphHolder(interactions.binary().bipartite().normalized("sym"))
+        self.embedding = nn.Parameter(
+            torch.randn(sum(interactions.shape), config.dim) * config.init_std
+        )
+        self.encoder = Encoder(config)
+        self.momentum_encoder = copy.deepcopy(self.encoder).requires_grad_(False)
+        self.prototypes = nn.Parameter(torch.randn(config.intents, width))
+        self.decoder = Decoder(config.intents, width) if config.decoder else nn.Identity()
+
+    def intents(self, *nodes: Tensor, momentum: bool = False) -> list[Tensor]:
+        """[..., K, d] for each tensor of node ids (users first, then items), in one pass."""
+        rows, places = torch.cat([ids.flatten() for ids in nodes]).unique(return_inverse=True)
+        graph = self.adjacency.graph
+        if momentum:
+            z = self.momentum_encoder(graph, self.embedding.detach(), rows)
+        else:
+            z = self.encoder(graph, self.embedding, rows, self.config.dropout * self.training)
+        parts = take_rows(z, places).split([ids.numel() for ids in nodes])
+        return [part.unflatten(0, ids.shape) for part, ids in zip(parts, nodes, strict=True)]
+
+    def log_prior(self, z: Tensor) -> Tensor:
+        """Eq. 11: log p(k | u), [B, K]."""
+        cosines = (unit(z) * unit(self.prototypes)).sum(dim=-1) * self.config.learned_prior
+        return (cosines / self.config.prior_temperature).log_softmax(dim=-1)
+
+    def preference(self, z: Tensor) -> Tensor:
+        """Eq. 16, times K: users [B, K d] whose inner product with an item is their score."""
+        return (z * (self.config.intents * self.log_prior(z).exp())[:, :, None]).flatten(1)
+
+    def recommendation_loss(self, users: Tensor, items: Tensor) -> Tensor:
+        """Eq. 17-18. The negatives of a user weigh as much together as its positive."""
+        scores = (self.preference(users)[:, None] * items.flatten(2)).sum(dim=-1)
+        return F.softplus(-scores[:, 0]).mean() + F.softplus(scores[:, 1:]).mean()
+
+
+class DisCo(nn.Module):
+    """DisCo on two [U, I] graphs of interactions, trained in both directions.
+
+    `overlap` is [n, 2]: the ids, in the first graph and in the second, of users who are in both.
+    """
+
+    overlap: Tensor
+
+    def __init__(
+        self,
+        interactions_a: Graph,
+        interactions_b: Graph,
+        overlap: Tensor,
+        config: DisCoConfig | None = None,
+    ) -> None:
+        super().__init__()
+        self.config = config = config or DisCoConfig()
+        overlap = _checked_overlap(overlap, interactions_a, interactions_b)
+        self.register_buffer("overlap", overlap, persistent=False)
+        self.a, self.b = Domain(interactions_a, config), Domain(interactions_b, config)
+        self.to(interactions_a.device)
+
+    @property
+    def domains(self) -> tuple[Domain, Domain]:
+        return self.a, self.b
+
+    def loss(self, batch_a: DomainBatch, batch_b: DomainBatch) -> dict[str, Tensor]:
+        """The weighted terms of Eq. 19, each summed over the two domains."""
+        config, batches = self.config, (batch_a, batch_b)
+        encoded = [self._encode(side, batches[side], batches[1 - side]) for side in (0, 1)]
+        terms = [
+            self._terms(side, batches[side], encoded[side], encoded[1 - side]) for side in (0, 1)
+        ]
+        within_domain = config.contrast_weight * (1 - config.inter_weight)
+        weights = {
+            "recommendation": 1 - config.contrast_weight,
+            "intra": within_domain,
+            "orthogonality": within_domain * config.orthogonality_weight * config.orthogonality,
+            "inter": config.contrast_weight * config.inter_weight,
+        }
+        return {name: weights[name] * (terms[0][name] + terms[1][name]) for name in terms[0]}
+
+    forward = loss
+
+    def _encode(self, side: int, own: DomainBatch, other: DomainBatch) -> dict[str, Tensor]:
+        domain, ids = self.domains[side], self.overlap[:, side]
+        nodes = {
+            "users": own.users,
+            "items": own.items + domain.users,
+            "pair_items": own.pair_items + domain.users,
+            "contrast_users": own.contrast_users,
+            "pairs_to_decode": ids[other.pairs],
+            "contrast_pairs_to_decode": ids[other.contrast_pairs],
+        }
+        return dict(zip(nodes, domain.intents(*nodes.values()), strict=True))
+
+    def _terms(
+        self, side: int, batch: DomainBatch, own: dict[str, Tensor], source: dict[str, Tensor]
+    ) -> dict[str, Tensor]:
+        config, domain = self.config, self.domains[side]
+        recommendation = torch.lerp(
+            domain.recommendation_loss(own["users"], own["items"]),
+            domain.recommendation_loss(
+                domain.decoder(source["pairs_to_decode"]), own["pair_items"]
+            ),
+            config.decoded_share,
+        )
+        if config.contrast_weight == 0:
+            return {"recommendation": recommendation}
+        online, decoded = own["contrast_users"], domain.decoder(source["contrast_pairs_to_decode"])
+        shared = self.overlap[batch.contrast_pairs, side]
+        target, shared_target = domain.intents(batch.contrast_users, shared, momentum=True)
+        walk = self._walk(shared_target, config.walk_alpha).mean(dim=0)
+        return {
+            "recommendation": recommendation,
+            "intra": intra_domain_loss(  # Eq. 3-6
+                online,
+                target,
+                temperature=config.temperature,
+                steps=config.walk_steps * config.walk,
+                affinity_temperature=config.walk_temperature,
+                alpha=config.walk_alpha,
+            ),
+            "orthogonality": _correlation(online) + _correlation(target),  # Eq. 7
+            "inter": inter_domain_loss(  # Eq. 9-15
+                decoded,
+                shared_target,
+                domain.log_prior(decoded),
+                walk,
+                temperature=config.temperature,
+            ),
+        }
+
+    def _walk(self, z: Tensor, alpha: float) -> Tensor:
+        steps, temperature = self.config.walk_steps * self.config.walk, self.config.walk_temperature
+        return affinity_walk(unit(z), steps=steps, temperature=temperature, alpha=alpha)
+
+    @torch.no_grad()
+    def after_step(self) -> None:
+        """Moves the momentum encoders toward the online ones. Call it after each optimiser step."""
+        for domain in self.domains:
+            pairs = zip(
+                domain.momentum_encoder.parameters(), domain.encoder.parameters(), strict=True
+            )
+            for average, online in pairs:
+                average.lerp_(online, 1 - self.config.momentum)
+
+    @torch.no_grad()
+    def walk_diagonal(self, *batches: DomainBatch) -> Tensor:
+        """The mean chance that a walk ends where it began. At 1, there is no walk at all."""
+        walks = [
+            self._walk(domain.intents(batch.contrast_users, momentum=True)[0], alpha=0)
+            for domain, batch in zip(self.domains, batches, strict=True)
+        ]
+        return torch.stack([walk.diagonal(dim1=1, dim2=2).mean() for walk in walks]).mean()
+
+    def embeddings(self) -> list[DomainEmbeddings]:
+        """Each domain's tables, without dropout. Inner products with `items` are the scores."""
+        z = [d.encoder(d.adjacency.graph, d.embedding, None) for d in self.domains]
+        users = [z[side][: domain.users] for side, domain in enumerate(self.domains)]
+        return [
+            DomainEmbeddings(
+                domain.preference(users[side]),
+                z[side][domain.users :].flatten(1),
+                domain.preference(domain.decoder(users[1 - side])),
+            )
+            for side, domain in enumerate(self.domains)
+        ]
+
+
+def _correlation(z: Tensor) -> Tensor:
+    """The mean distance of each user's K x K Gram matrix of unit intents from the identity."""
+    units = unit(z)
+    return (units @ units.mT - torch.eye(z.shape[1], device=z.device)).abs().mean()
+
+
+def _checked_overlap(overlap: Tensor, *graphs: Graph) -> Tensor:
+    overlap = torch.as_tensor(overlap)
+    if (
+        overlap.dim() != 2
+        or overlap.shape[1] != 2
+        or len(overlap) == 0
+        or overlap.is_floating_point()
+    ):
+        raise ValueError(
+            "DisCo: overlap must be integers [n, 2] with at least one user,"
+            f" not {overlap.dtype} {list(overlap.shape)}"
+        )
+    for ids, graph in zip(overlap.T, graphs, strict=True):
+        if ids.min() < 0 or ids.max() >= graph.shape[0] or len(ids.unique()) < len(ids):
+            raise ValueError(
+                f"DisCo: a column of overlap must hold distinct ids in [0, {graph.shape[0]}),"
+                f" but it has {len(ids.unique())} distinct of {len(ids)},"
+                f" from {ids.min()} to {ids.max()}"
+            )
+    return overlap.long()
