@@ -1,0 +1,1 @@
+"""Reading interactions, splitting them, and sampling batches."""

@@ -1,0 +1,78 @@
+"""Training batches, drawn on the graph's device from torch's global generator."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from disen_ops.data.split import DataError
+from disen_ops.graph import Graph
+
+
+def _below(bounds: Tensor) -> Tensor:
+    """A uniform integer below each bound."""
+    return torch.randint(2**62, bounds.shape, device=bounds.device) % bounds.clamp(min=1)
+
+
+class NegativeSampler:
+    """Uniform unseen items, with no rejection loop: the n-th unseen item is one binary search."""
+
+    def __init__(self, seen: Graph) -> None:
+        self.offsets, self.items = seen.offsets, seen.shape[1]
+        self.unseen = self.items - seen.degrees()
+        rows, cols = seen.edges()
+        # For each edge, how many unseen items come before it; then each user gets its own range.
+        cols -= torch.arange(len(cols), device=seen.device)
+        self.keys = cols.add_(seen.offsets[rows]).add_(rows, alpha=self.items)
+
+    def nth_unseen(self, users: Tensor, n: Tensor) -> Tensor:
+        """Each user's n-th unseen item, from 0; or -1 where it has no more."""
+        passed = torch.searchsorted(self.keys, users * self.items + n, right=True)
+        return torch.where(n < self.unseen[users], n + passed - self.offsets[users], -1)
+
+    def sample(self, users: Tensor) -> Tensor:
+        """An item for each entry of `users`; -1 for a user who has every item."""
+        return self.nth_unseen(users, _below(self.unseen[users]))
+
+
+class EdgeSampler:
+    """Interactions with negatives. A user who has every item has no negative, and is left out."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.negatives = graph, NegativeSampler(graph)
+        degrees = graph.degrees() * (self.negatives.unseen > 0)
+        self.users = degrees.nonzero()[:, 0]
+        self.degrees = degrees[self.users]
+        self.ends = self.degrees.cumsum(0)
+        self.num_edges = int(self.degrees.sum())
+        if self.num_edges == 0:
+            raise DataError("every user has every item, so there is nothing to rank")
+
+    def one_pass(self, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Every edge once, shuffled, as batches of (users, items)."""
+        for numbers in torch.randperm(self.num_edges, device=self.graph.device).split(size):
+            yield self._edges(numbers)
+
+    def by_edge(self, size: int) -> tuple[Tensor, Tensor]:
+        return self._edges(torch.randint(self.num_edges, (size,), device=self.graph.device))
+
+    def by_user(self, size: int) -> tuple[Tensor, Tensor]:
+        """Uniform users, and one item of each."""
+        picks = torch.randint(len(self.users), (size,), device=self.graph.device)
+        return self._edges(self.ends[picks] - 1 - _below(self.degrees[picks]))
+
+    def distinct_users(self, most: int) -> Tensor:
+        return self.users[torch.randperm(len(self.users), device=self.graph.device)[:most]]
+
+    def with_negatives(self, users: Tensor, items: Tensor, count: int) -> Tensor:
+        """[B, 1 + count]: each item, then its user's negatives."""
+        return torch.cat(
+            [items[:, None], self.negatives.sample(users[:, None].expand(-1, count))], 1
+        )
+
+    def _edges(self, numbers: Tensor) -> tuple[Tensor, Tensor]:
+        picks = torch.searchsorted(self.ends, numbers, right=True)
+        users = self.users[picks]
+        return users, self.graph.cols[
+            self.graph.offsets[users + 1] - self.ends[picks] + numbers
+        ].long()

@@ -1,0 +1,1 @@
+"""Ranking metrics, for anything that scores items."""

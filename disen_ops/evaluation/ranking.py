@@ -1,0 +1,55 @@
+"""Recall and NDCG with every item ranked."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from disen_ops.evaluation.scorer import Scorer, best_items
+from disen_ops.graph import Graph
+
+
+def discounts(places: Tensor) -> Tensor:
+    """The gain of a hit at each place, counted from 0."""
+    return 1 / torch.log2(places.double() + 2)
+
+
+class AllItemRanking:
+    """Ranks all items but those `masked`, for each user who has a `held_out` item."""
+
+    def __init__(self, held_out: Graph, masked: Graph, cutoffs: Sequence[int] = (20, 40)) -> None:
+        self.cutoffs, self.held_out = cutoffs, held_out
+        self.users = held_out.degrees().nonzero()[:, 0]
+        # Ties go to the lower id, and low ids are often popular: so ids are shuffled.
+        items = held_out.shape[1]
+        self.order = torch.randperm(items, generator=torch.Generator().manual_seed(0)).to(
+            masked.device
+        )
+        rows, edges = masked.row_edges(self.users)
+        cols = self.order.argsort()[masked.cols[edges]]
+        self.exclude = Graph.from_edges(rows, cols, (len(self.users), items))
+
+    def ranked(self, scorer: Scorer) -> Tensor:
+        """[users, largest cut-off] items, with -1 where there are no more."""
+        ids = best_items(scorer, self.users, max(self.cutoffs), self.exclude, self.order)[1]
+        return self.order[ids].masked_fill_(ids < 0, -1)
+
+    def hits(self, ranked: Tensor) -> Tensor:
+        rows, cols = self.held_out.edges()
+        keys = rows * len(self.order) + cols
+        asked = self.users[:, None] * len(self.order) + ranked
+        return (keys[torch.searchsorted(keys, asked).clamp_(max=len(keys) - 1)] == asked) & (
+            ranked >= 0
+        )
+
+    def __call__(self, scorer: Scorer) -> dict[str, Tensor]:
+        """Each metric, for each of `self.users`."""
+        hits = self.hits(self.ranked(scorer)).double()
+        relevant = self.held_out.degrees()[self.users]
+        gains = discounts(torch.arange(max(self.cutoffs), device=hits.device))
+        metrics = {}
+        for k in self.cutoffs:
+            found, ideal = hits[:, :k], gains.cumsum(0)[relevant.clamp(max=k) - 1]
+            metrics[f"recall@{k}"] = found.sum(dim=1) / relevant
+            metrics[f"ndcg@{k}"] = found @ gains[: found.shape[1]] / ideal
+        return metrics
