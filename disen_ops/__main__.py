@@ -1,0 +1,3 @@
+from disen_ops.cli import main
+
+main()

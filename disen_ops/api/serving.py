@@ -1,0 +1,82 @@
+"""Finds the right scorer for each user, and ranks what that user has not had."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from disen_ops.api.results import Recommendations
+from disen_ops.api.target import Target
+from disen_ops.data.split import Split
+from disen_ops.evaluation.scorer import Factors, Scorer, best_items
+from disen_ops.graph import Graph
+from disen_ops.ops.propagate import propagate
+
+
+class Audience:
+    """The users of a split, by id."""
+
+    def __init__(self, split: Split, trained: Graph) -> None:
+        self.split, self.has_history = split, trained.degrees() > 0
+
+    @functools.cached_property
+    def numbers(self) -> dict[str, int]:
+        return {user: number for number, user in enumerate(self.split.user_ids)}
+
+    @functools.cached_property
+    def seen(self) -> Graph:
+        return self.split.seen()
+
+    def find(self, users: Sequence[str]) -> Tensor:
+        """Each user's number, or -1."""
+        return torch.tensor([self.numbers.get(user, -1) for user in users], dtype=torch.int64)
+
+    def knows(self, user: str) -> bool:
+        """Whether the user has interactions that were trained on."""
+        return user in self.numbers and bool(self.has_history[self.numbers[user]])
+
+
+@dataclasses.dataclass
+class Route:
+    """A scorer for those of an audience who have a history, or for `anyone`."""
+
+    name: str
+    scorer: Scorer
+    audience: Audience
+    anyone: bool = False
+
+
+def serve(target: Target, routes: list[Route], users: list[str], k: int) -> Recommendations:
+    """Each user takes the first route that is open to it. The last must be open to anyone."""
+    k = min(k, len(target.split.item_ids))
+    scores, items = torch.full((len(users), k), -torch.inf), torch.full((len(users), k), -1)
+    taken = torch.full((len(users),), -1)
+    for place, route in enumerate(routes):
+        waiting = (taken < 0).nonzero()[:, 0]
+        numbers = route.audience.find([users[row] for row in waiting.tolist()])
+        is_open = ((numbers >= 0) & route.audience.has_history[numbers]) | route.anyone
+        rows, numbers = waiting[is_open], numbers[is_open]
+        if len(rows) == 0:
+            continue
+        seen = route.audience.seen.select(numbers.clamp(min=0))
+        if (numbers < 0).any():
+            seen = seen.filtered((numbers >= 0).repeat_interleave(seen.degrees()))
+        found = best_items(route.scorer, numbers.to(target.device), k, seen.to(target.device))
+        scores[rows], items[rows], taken[rows] = found[0].cpu(), found[1].cpu(), place
+    sources = [routes[place].name for place in taken.tolist()]
+    return Recommendations(
+        target.name, users, sources, target.split.item_ids, items.numpy(), scores.numpy()
+    )
+
+
+def fold_in(target: Target, model: Factors, histories: Graph) -> Factors:
+    """The model for new users, with no retraining, from their [n, source items] histories."""
+    known = target.source.train.to(target.device)
+    if target.source is target.domain:
+        stand_ins = model.items
+    else:  # an item of the other domain stands for the mean of its users, decoded
+        stand_ins = propagate(known.T.normalized("row"), model.users)
+    rarity = known.T.degrees().float().rsqrt().nan_to_num(posinf=0)
+    return Factors(propagate(histories, stand_ins * rarity[:, None]), model.items)

@@ -1,0 +1,66 @@
+"""Charts as inline images. The user's text goes in the page around them, never in a chart."""
+
+import base64
+import html
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+try:
+    from matplotlib.figure import Figure
+except ImportError:
+    raise ValueError('the report needs matplotlib: pip install -e ".[report]"') from None
+
+
+def _axes(x_label: str, y_label: str) -> Any:
+    axes = Figure(figsize=(5.2, 3.3), layout="constrained").subplots()
+    axes.set(xlabel=x_label, ylabel=y_label)
+    axes.spines[["top", "right"]].set_visible(False)
+    return axes
+
+
+def _image(axes: Any, caption: str) -> str:
+    axes.figure.legend(loc="outside upper center", ncols=4, frameon=False, fontsize="small")
+    axes.figure.savefig(picture := io.BytesIO(), format="svg", metadata={"Date": None})
+    source, caption = base64.b64encode(picture.getvalue()).decode(), html.escape(caption)
+    return (
+        f'<figure><img alt="{caption}" src="data:image/svg+xml;base64,{source}">'
+        f"<figcaption>{caption}</figcaption></figure>"
+    )
+
+
+def curves(
+    series: Mapping[str, Sequence[float]], y_label: str, caption: str, kept: int | None
+) -> str:
+    axes = _axes("epoch", y_label)
+    for name, values in series.items():
+        axes.plot(range(1, len(values) + 1), values, marker=".", label=name)
+    if kept:
+        axes.axvline(kept, color="grey", linestyle=":", label="kept")
+    axes.xaxis.get_major_locator().set_params(integer=True)
+    return _image(axes, caption)
+
+
+def bars(
+    groups: Sequence[str],
+    series: Mapping[str, Sequence[float]],
+    labels: tuple[str, str],
+    caption: str,
+) -> str:
+    axes, width = _axes(*labels), 0.8 / len(series)
+    for place, (name, values) in enumerate(series.items()):
+        axes.bar(
+            [group + (place + 0.5) * width - 0.4 for group in range(len(groups))],
+            values,
+            width,
+            label=name,
+        )
+    axes.set_xticks(range(len(groups)), groups)
+    return _image(axes, caption)
+
+
+def scatter(points: Mapping[str, Any], caption: str) -> str:
+    axes = _axes("first principal component", "second")
+    for name, xy in points.items():
+        axes.scatter(*xy.T, s=16, label=name)
+    return _image(axes, caption)

@@ -1,0 +1,298 @@
+"""fit, resume, save, load and recommend, from Python."""
+
+import csv
+import dataclasses
+import io
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import disen_ops
+from disen_ops import Graph
+from disen_ops.api.fitting import Progress
+from disen_ops.data.synthetic import planted_split, tastes
+from disen_ops.report.page import render
+from disen_ops.training.run_folder import RunError, RunFolder
+
+TASTE = tastes(300, 5, seed=0)
+ODD = {
+    "user0": "0108",
+    "user1": "108",
+    "user2": "=1+1",
+    "film0/intent0": '<script>a,"b"</script>',
+    "film1/intent1": "@x",
+}
+SMALL = {
+    "dccf": {"dim": 16, "intents": 8, "batch_size": 512, "learning_rate": 0.01},
+    "lightgcn": {"dim": 16, "batch_size": 512, "learning_rate": 0.02},
+    "disco": {
+        "dim": 16,
+        "batch_size": 256,
+        "contrast_users": 64,
+        "cold_share": 0.5,  # enough held-out rows to tell a model from popularity
+        "learning_rate": 0.01,
+        "batches_per_epoch": 15,
+    },
+}
+
+
+def events(name, seed):
+    split = planted_split(name, TASTE, 150, 3_000, 5, seed)
+    pairs = [
+        (split.user_ids[u], split.item_ids[i]) for u, i in zip(*split.seen().edges(), strict=True)
+    ]
+    return pd.DataFrame(pairs, columns=["user", "item"]).replace(ODD)
+
+
+FILMS, BOOKS = events("film", 1), events("book", 2)
+ONLY_FILMS = pd.DataFrame({"user": "viewer", "item": [f"film{i}/intent3" for i in range(3, 40, 5)]})
+
+
+def fit(model, **settings):
+    sources = (pd.concat([FILMS, ONLY_FILMS]), BOOKS) if model == "disco" else (FILMS,)
+    return disen_ops.fit(*sources, model=model, **{"epochs": 6} | SMALL[model] | settings)
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    return {model: (fit(model, out=folder / model), folder / model) for model in SMALL}
+
+
+def assert_same_bits(a, b):
+    torch.testing.assert_close(a.model.state_dict(), b.model.state_dict(), rtol=0, atol=0)
+    assert a.metrics == b.metrics
+    assert [r["loss"] for r in a.history] == [r["loss"] for r in b.history]
+
+
+@pytest.mark.parametrize("model", SMALL)
+def test_learns_and_keeps_its_best_validation_epoch(runs, model):
+    run, folder = runs[model]
+    metrics = json.loads((folder / "metrics.json").read_text())
+    ours, popular = metrics["test"], metrics["baselines"]["popularity"]["test"]
+    if model == "disco":
+        assert list(ours) == ["data_a", "data_b"]
+        assert all(ours[name]["hr@10"] > 1.2 * popular[name]["hr@10"] for name in ours)
+        assert all(0 < record["walk_diagonal"] < 0.9 for record in run.history)
+    else:
+        assert ours["recall@20"] > 1.5 * popular["recall@20"]
+        low, high = metrics["test_intervals"]["recall@20"]
+        assert low < ours["recall@20"] < high
+    best = max(run.history, key=lambda record: record["score"])
+    assert metrics["best_epoch"] == best["epoch"]
+    with torch.no_grad():
+        assert run.task.validate()["valid"] == best["valid"]
+    assert [
+        json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()
+    ] == run.history
+
+
+def test_stops_early():
+    stuck = {"epochs": 50, "patience": 2, "learning_rate": 0, "batches_per_epoch": 4}
+    assert len(fit("lightgcn", patience_steps=0, **stuck).history) == 3
+    assert len(fit("lightgcn", patience_steps=20, **stuck).history) == 6
+
+
+def test_the_average_is_kept_and_never_trained():
+    plain, averaged = (fit("lightgcn", epochs=2, patience=0, averaging=decay) for decay in (0, 0.9))
+    assert [r["loss"] for r in plain.history] == [r["loss"] for r in averaged.history]
+    start = fit("lightgcn", epochs=0).model.embedding
+    assert 0 < (averaged.model.embedding - start).norm() < (plain.model.embedding - start).norm()
+
+
+def test_no_choice_reads_the_test_part():
+    data = planted_split("film", TASTE, 150, 3_000, 5)
+    other = dataclasses.replace(data, test=Graph.from_edges([0], [0], data.test.shape))
+    a, b = (disen_ops.fit(split, epochs=3, **SMALL["dccf"]) for split in (data, other))
+    torch.testing.assert_close(a.model.state_dict(), b.model.state_dict(), rtol=0, atol=0)
+    assert a.metrics["selection"] == b.metrics["selection"]
+    assert a.metrics["data"]["name"] == b.metrics["data"]["name"]
+    assert a.metrics["data"]["fingerprint"] != b.metrics["data"]["fingerprint"]
+
+
+def test_the_paper_preset_trains_on_everything_and_keeps_the_last_state():
+    data = planted_split("film", TASTE, 150, 3_000, 5)
+    data = dataclasses.replace(data, valid=Graph.from_edges([], [], data.test.shape))
+    run = disen_ops.fit(data, preset="paper", epochs=2, batch_size=64, batches_per_epoch=2)
+    assert run.data.train.num_edges == data.train.num_edges
+    assert (run.metrics["best_epoch"], "valid" in run.metrics) == (2, False)
+
+
+@pytest.mark.parametrize("model", ["dccf", "disco"])
+def test_resuming_gives_the_same_bits(runs, model, tmp_path):
+    def interrupt(record):
+        if record["epoch"] == 2:
+            raise KeyboardInterrupt
+
+    random_state = torch.get_rng_state()
+    with pytest.raises(KeyboardInterrupt):
+        fit(model, out=tmp_path, callback=interrupt)
+    assert len(disen_ops.load(tmp_path).recommend("108", 3)) == 3
+    fit(model, out=tmp_path, resume=True, epochs=4)
+    assert_same_bits(fit(model, out=tmp_path, resume=True), runs[model][0])
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+
+@pytest.mark.parametrize("change", [{"seed": 1}, {"dim": 8}, {"test_share": 0.3}, {"epochs": 1}])
+def test_resuming_refuses_another_run(runs, change):
+    with pytest.raises(RunError, match=r"cannot resume|already trained"):
+        fit("dccf", out=runs["dccf"][1], resume=True, **change)
+    assert_same_bits(disen_ops.load(runs["dccf"][1]), runs["dccf"][0])
+
+
+def test_a_run_is_never_overwritten_unasked(runs, tmp_path):
+    runs["dccf"][0].save(tmp_path)
+    (tmp_path / "notes.txt").write_text("mine")
+    for write in (lambda: fit("dccf", out=tmp_path), lambda: runs["lightgcn"][0].save(tmp_path)):
+        with pytest.raises(RunError, match="--overwrite"):
+            write()
+    with pytest.raises(ValueError, match="no user column"):
+        disen_ops.fit(pd.DataFrame({"a": [1]}), out=tmp_path, overwrite=True)
+    with RunFolder(tmp_path).locked(), pytest.raises(RunError, match="another process"):
+        fit("dccf", out=tmp_path, overwrite=True)
+    assert_same_bits(disen_ops.load(tmp_path), runs["dccf"][0])
+    fit("lightgcn", out=tmp_path, overwrite=True, epochs=1)
+    assert disen_ops.load(tmp_path).description["model"] == "lightgcn"
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def test_a_non_finite_loss_keeps_the_last_good_state(tmp_path):
+    class Spoil(Progress):
+        def start(self, description, trainer):
+            self.model = trainer.task.model
+
+        def epoch(self, record):
+            self.model.user_intent.data[0, 0] = torch.nan
+
+    with pytest.raises(FloatingPointError, match=r"epoch 2: .*non-finite"):
+        fit("dccf", out=tmp_path, progress=Spoil())
+    expected = fit("dccf", epochs=1).model.state_dict()
+    torch.testing.assert_close(
+        disen_ops.load(tmp_path).model.state_dict(), expected, rtol=0, atol=0
+    )
+
+
+@pytest.mark.parametrize("model", SMALL)
+def test_a_saved_run_is_enough_by_itself(runs, model, tmp_path):
+    run = runs[model][0]
+    run.save(tmp_path)
+    assert {path.suffix for path in tmp_path.iterdir()} == {".json", ".jsonl", ".safetensors"}
+    loaded = disen_ops.load(tmp_path)
+    assert_same_bits(loaded, run)
+    assert loaded.evaluate() == loaded.evaluate() == run.metrics["test"]
+    assert list(loaded.recommend()) == list(run.recommend())
+
+
+@pytest.mark.parametrize(
+    "name", ["run.json", "data.json", "data.safetensors", "model.safetensors", "metrics.json"]
+)
+def test_a_damaged_run_is_named(runs, name, tmp_path):
+    folder = Path(shutil.copytree(runs["dccf"][1], tmp_path / "run"))
+    (folder / name).write_bytes((folder / name).read_bytes()[:40])
+    with pytest.raises(RunError, match=f"{name} is missing or damaged"):
+        disen_ops.load(folder)
+
+
+def test_a_later_format_is_refused(tmp_path):
+    (tmp_path / "run.json").write_text('{"format_version": 99}')
+    with pytest.raises(RunError, match="format version 99"):
+        disen_ops.load(tmp_path)
+
+
+@pytest.mark.parametrize("using", ["model", "walk", "blend", "popularity"])
+@pytest.mark.parametrize(
+    ("model", "domain", "had"),
+    [("dccf", None, FILMS), ("disco", "data_b", BOOKS)],
+    ids=["dccf", "disco"],
+)
+def test_never_repeats_what_a_user_has_had(runs, model, domain, had, using):
+    found = pd.DataFrame(
+        runs[model][0].recommend(had.user.unique(), k=1_000, using=using, domain=domain)
+    )
+    assert found.merge(had).empty
+    assert not found.duplicated(["user", "item"]).any()
+    assert (found.groupby("user").size() + had.groupby("user").size() == had.item.nunique()).all()
+    assert (found.groupby("user").score.diff().dropna() <= 0).all()
+
+
+def test_an_unknown_user_gets_popular_items(runs):
+    run = runs["dccf"][0]
+    known, unknown = run.recommend([108, "nobody"], k=1)
+    assert (known.user, unknown.source) == ("108", "popularity")
+    assert known.source != "popularity"
+    assert unknown.score == run.data.train.T.degrees().max()
+    assert run.recommend_new([], k=1)[0][2:] == unknown[2:]
+    assert not run.recommend([])
+
+
+def test_a_cold_user_gets_the_other_domain(runs):
+    found = runs["disco"][0].recommend("viewer", k=5, using="model")
+    assert (found.domain, found.sources) == ("data_b", ["disco"])
+    assert sum(row.item.startswith("book") and row.item.endswith("intent3") for row in found) >= 4
+
+
+@pytest.mark.parametrize("using", ["model", "walk", "blend"])
+@pytest.mark.parametrize(("model", "kind"), [("dccf", "film"), ("disco", "book")])
+def test_someone_new(runs, model, kind, using):
+    items = [row.item for row in runs[model][0].recommend_new(ONLY_FILMS.item, k=5, using=using)]
+    assert sum(item.startswith(kind) and item.endswith("intent3") for item in items) >= 4
+    assert not set(items) & set(ONLY_FILMS.item)
+    with pytest.raises(ValueError, match="has no item 'nothing'"):
+        runs[model][0].recommend_new(["nothing"])
+
+
+def test_ids_stay_text_in_csv_and_exact_in_npz(runs, tmp_path):
+    run = disen_ops.load(runs["dccf"][1])
+    run.recommend(["0108", "108", "=1+1"], k=200).write_csv(file := io.StringIO())
+    rows = list(csv.DictReader(io.StringIO(file.getvalue())))
+    assert {row["user"] for row in rows} == {"0108", "108", "'=1+1"}
+    assert {row["item"] for row in rows} >= {"'@x", ODD["film0/intent0"]}
+    run.export(tmp_path), run.export(tmp_path, "npz")
+    table, arrays = (
+        pd.read_csv(tmp_path / "users.csv", dtype={"id": str}),
+        np.load(tmp_path / "users.npz"),
+    )
+    assert list(table.id[:3]) == ["0108", "108", "'=1+1"]
+    assert list(arrays["ids"][:3]) == ["0108", "108", "=1+1"]
+    assert np.array_equal(table.iloc[:, 1:].to_numpy(np.float32), arrays["vectors"])
+    best, items = run.recommend("108", 1, using="model")[0], run.embeddings()["items"]
+    assert arrays["vectors"][1] @ items.vectors[items.ids.index(best.item)] == pytest.approx(
+        best.score, rel=1e-5
+    )
+
+
+def test_intent_weights_and_edge_masks(runs):
+    run = runs["dccf"][0]
+    torch.testing.assert_close(run.intent_weights("108").sum(dim=1), torch.ones(2))
+    torch.testing.assert_close(runs["disco"][0].intent_weights("viewer").sum(), torch.tensor(1.0))
+    masks = run.edge_masks("108")
+    weights = torch.tensor([mask["local"][0] for mask in masks.values()])
+    rows = run.model.item_embedding.weight[[run.data.item_ids.index(item) for item in masks]]
+    torch.testing.assert_close(weights @ rows / weights.sum(), run.model.encode()[1][0]["h_z"][1])
+
+
+@pytest.mark.parametrize("model", SMALL)
+def test_the_report_is_self_contained_and_escapes_ids(runs, model):
+    run = disen_ops.load(runs[model][1])
+    for target in run.task.targets:
+        target.domain.item_ids[:] = ["<script>"] * len(target.domain.item_ids)
+    page = render(run)
+    assert page.count('src="data:image/svg') == page.count("src=") >= 4
+    assert "<script" not in page
+    assert ("&lt;script&gt;" in page) == (model != "lightgcn")
+
+
+def test_a_job_that_cannot_fit_is_refused():
+    with pytest.raises(ValueError, match=r"would need about [\d,.]+ GB"):
+        fit("dccf", dim=10**9)
+
+
+@pytest.mark.parametrize("rows", [[("a", "x"), ("b", "y")], [("a", "x"), ("a", "y"), ("b", "x")]])
+def test_tiny_data_trains(rows):
+    run = disen_ops.fit(pd.DataFrame(rows, columns=["user", "item"]), epochs=1)
+    assert [row.item for row in run.recommend("b")] == sorted({"x", "y"} - {rows[-1][1]})
