@@ -1,0 +1,62 @@
+"""This processor's float32 limit: fused multiply-adds from registers, on torch's threads."""
+
+import ctypes
+import functools
+import os
+import subprocess
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from disen_ops import native
+
+LANES = {"avx512": 16, "avx2": 8, "baseline": 4}
+CHAINS, TURNS = 12, 5_000_000
+SOURCE = """
+typedef float Vec __attribute__((vector_size(4 * LANES)));
+float spin(float factor) {
+  Vec sums[CHAINS];
+  for (int i = 0; i < CHAINS; ++i) sums[i] = (Vec){} + (float)i;
+  for (int turn = 0; turn < TURNS; ++turn)
+    _Pragma("GCC unroll 16") for (int i = 0; i < CHAINS; ++i) sums[i] = sums[i] * factor + factor;
+  for (int i = 1; i < CHAINS; ++i) sums[0] += sums[i];
+  float total = 0;
+  for (int lane = 0; lane < LANES; ++lane) total += sums[0][lane];
+  return total;
+}
+"""
+
+
+@functools.cache
+def peak_gflops():
+    lanes, threads = LANES[native.library.available_isas()[0]], torch.get_num_threads()
+    with tempfile.TemporaryDirectory() as folder:
+        flags = [
+            "-O2",
+            "-march=native",
+            "-ffp-contract=fast",
+            f"-DLANES={lanes}",
+            f"-DCHAINS={CHAINS}",
+            f"-DTURNS={TURNS}",
+        ]
+        command = [
+            os.environ.get("CC", "cc"),
+            *flags,
+            "-shared",
+            "-fPIC",
+            "-xc",
+            "-",
+            "-o",
+            f"{folder}/limit.so",
+        ]
+        subprocess.run(command, input=SOURCE, text=True, check=True)
+        spin = ctypes.CDLL(f"{folder}/limit.so").spin
+    seconds = []
+    with ThreadPoolExecutor(threads) as pool:
+        for _ in range(30):
+            start = time.perf_counter()
+            list(pool.map(spin, [ctypes.c_float(0.5)] * threads))
+            seconds.append(time.perf_counter() - start)
+    return 2 * lanes * CHAINS * TURNS * threads / min(seconds) / 1e9

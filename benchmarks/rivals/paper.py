@@ -1,0 +1,63 @@
+"""Paper style: gather both ends of every edge, scatter-add, and keep whole logit matrices."""
+
+import torch
+import torch.nn.functional as F
+
+
+def propagate(edges, weight, x):
+    heads, tails = edges
+    messages = weight.unsqueeze(-1) * x.index_select(0, tails)
+    return torch.zeros_like(x).index_add(0, heads, messages)
+
+
+def masked_propagate(edges, keys, x):
+    heads = edges[0]
+    ends = [F.normalize(keys.index_select(0, end)) for end in edges]
+    mask = ((ends[0] * ends[1]).sum(dim=1) + 1) / 2
+    total = mask.new_zeros(len(x)).index_add(0, heads, mask)
+    return propagate(edges, mask / total.clamp(min=1e-6).index_select(0, heads), x)
+
+
+def intent_aggregate(edges, weight, x, w1, w2, negative_slope=0.05):
+    m = propagate(edges, weight, x)
+    channels = [(x + m) @ a + (x * m) @ b for a, b in zip(w1, w2, strict=True)]
+    return F.leaky_relu(torch.stack(channels, dim=1), negative_slope)
+
+
+def intent_attention(x, prototypes):
+    return torch.softmax(x @ prototypes, dim=1) @ prototypes.T
+
+
+def info_nce(anchor, positive, *, temperature):
+    anchor, positive = F.normalize(anchor), F.normalize(positive)
+    agreement = torch.exp((anchor * positive).sum(dim=1) / temperature)
+    return -torch.log(agreement / torch.exp(anchor @ positive.T / temperature).sum(dim=1)).mean()
+
+
+def affinity_walk(z, *, steps, temperature, alpha):
+    z = z.transpose(0, 1)
+    distance = torch.cdist(z, z)
+    identity = torch.eye(z.shape[1], device=z.device)
+    affinity = torch.exp(-distance * (1 - identity) / temperature)  # cdist's diagonal is not 0
+    transition = affinity / affinity.sum(dim=-1, keepdim=True)
+    return alpha * identity + (1 - alpha) * torch.linalg.matrix_power(transition, steps)
+
+
+def _log_similarity(queries, keys, temperature):
+    queries, keys = (F.normalize(z, dim=-1).transpose(0, 1) for z in (queries, keys))
+    return (queries @ keys.mT / temperature).log_softmax(dim=-1)
+
+
+def intra_domain_loss(online, target, *, temperature, steps, affinity_temperature, alpha):
+    units = F.normalize(target, dim=-1)
+    walk = affinity_walk(units, steps=steps, temperature=affinity_temperature, alpha=alpha)
+    return -(walk * _log_similarity(online, target, temperature)).sum(dim=-1).mean()
+
+
+def inter_domain_loss(decoded, target, log_prior, walk, *, temperature):
+    joint = log_prior.T[:, :, None] + _log_similarity(decoded, target, temperature)
+    return -(walk * joint.logsumexp(dim=0)).sum(dim=-1).mean()
+
+
+def topk(queries, items, k):
+    return (queries @ items.T).topk(k)

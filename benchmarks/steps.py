@@ -1,0 +1,138 @@
+"""Whole training steps: forward, backward and Adam, on one batch."""
+
+import contextlib
+import copy
+import types
+from importlib.util import find_spec
+from unittest import mock
+
+import torch
+
+import disen_ops
+from disen_ops.api.tasks import DCCFTask, DisCoTask
+from disen_ops.compat import torch_sparse as stand_in
+from disen_ops.models import DCCFConfig, DisCoConfig, dccf, disco
+from disen_ops.training.trainer import Trainer
+
+from . import graphs
+from .race import OURS, Workload
+from .rivals import expert_dense, expert_sparse
+from .rivals.authors_dccf import PLAIN_TORCH_SPARSE, AuthorsDCCF
+
+
+def step_of(model, config, batch, patch=contextlib.nullcontext):
+    """The first call has no dropout, so that its losses and gradients can be compared."""
+    task = types.SimpleNamespace(
+        model=model.eval(), after_step=getattr(model, "after_step", lambda: None)
+    )
+    trainer = Trainer(task, config, seed=0)
+
+    def call():
+        with patch():
+            terms = trainer.step(batch)
+        model.train()
+        learned = sorted((name, p) for name, p in model.named_parameters() if p.requires_grad)
+        return [*terms.values(), *(p.grad for _, p in learned)]
+
+    return call
+
+
+def torch_sparse_or_plain():
+    """The real package where it is installed, and its name."""
+    if not find_spec("torch_sparse"):
+        return PLAIN_TORCH_SPARSE, "torch_sparse's calls in plain torch"
+    import torch_sparse
+
+    return torch_sparse, "torch_sparse"
+
+
+def _dccf(device, graph):
+    torch.manual_seed(0)
+    config = DCCFConfig.paper()
+    task = DCCFTask(graphs.split(graph), config, 0, torch.device(device))
+    return task.model, config, next(task.batches())
+
+
+def _authors(kind, model, graph, sparse, device):
+    rival = kind(graphs.interactions(graph).to(device), sparse)
+    rival.load_state_dict(model.state_dict())
+    return rival
+
+
+def dccf_step(device="cpu", graph="lightgcn_gowalla", paper_style=True):
+    model, config, batch = _dccf(device, graph)
+
+    def expert():  # our own model, so the rival has the same glue around its ops
+        return mock.patch.multiple(
+            dccf,
+            propagate=expert_sparse.propagate,
+            masked_propagate=expert_sparse.masked_propagate,
+            intent_attention=expert_dense.intent_attention,
+            info_nce=expert_dense.info_nce,
+        )
+
+    calls = {
+        OURS: step_of(model, config, batch),
+        "expert torch": step_of(copy.deepcopy(model), config, batch, expert),
+    }
+    if paper_style:
+        calls["paper style"] = step_of(
+            _authors(AuthorsDCCF, model, graph, torch_sparse_or_plain()[0], device), config, batch
+        )
+    return Workload(f"DCCF step, paper preset, {graph}", calls, 3, device=device)
+
+
+class WithOurMask(AuthorsDCCF):
+    def mask(self, keys, e):
+        return disen_ops.masked_propagate(self.graph, keys, e)
+
+
+class WithOurContrast(WithOurMask):
+    def contrast(self, anchor, view):
+        return disen_ops.info_nce(anchor, view, temperature=1.0)
+
+
+def migrated_step(device="cpu", graph="lightgcn_gowalla"):
+    model, config, batch = _dccf(device, graph)
+    real, name = torch_sparse_or_plain()
+    stages = {
+        OURS: (WithOurContrast, stand_in),
+        "import and mask": (WithOurMask, stand_in),
+        "import alone": (AuthorsDCCF, stand_in),
+        name: (AuthorsDCCF, real),
+    }
+    calls = {
+        stage: step_of(_authors(kind, model, graph, sparse, device), config, batch)
+        for stage, (kind, sparse) in stages.items()
+    }
+    return Workload(
+        "the authors' DCCF step, with import, mask and InfoNCE replaced", calls, None, device=device
+    )
+
+
+def disco_step(device="cpu", **changes):
+    torch.manual_seed(0)
+    config = DisCoConfig.paper(**changes)
+    task = DisCoTask(graphs.game_video(), config, 0, torch.device(device))
+    batch = next(task.batches())
+
+    def whole_graph(*arguments, rows):
+        out = expert_sparse.intent_aggregate(*arguments)
+        return out if rows is None else out.index_select(0, rows)
+
+    def expert():
+        return mock.patch.multiple(
+            disco,
+            _neighbourhood=lambda graph, rows: None,
+            intent_aggregate=whole_graph,
+            affinity_walk=expert_dense.affinity_walk,
+            intra_domain_loss=expert_dense.intra_domain_loss,
+            inter_domain_loss=expert_dense.inter_domain_loss,
+        )
+
+    calls = {
+        OURS: step_of(task.model, config, batch),
+        "expert torch": step_of(copy.deepcopy(task.model), config, batch, expert),
+    }
+    name = f"DisCo step, paper preset, batch {config.batch_size}, K {config.intents}"
+    return Workload(name, calls, 3, device=device)
