@@ -92,8 +92,7 @@ class RandomWalk:
 def standardised(scores: Tensor) -> Tensor:
     """Each user's scores, with mean 0 and standard deviation 1."""
     centred = scores - scores.mean(dim=1, keepdim=True)
-    spread = centred.norm(dim=1, keepdim=True) / scores.shape[1] ** 0.5
-    return centred.div_(spread.clamp_(min=1e-20))
+    return centred.mul_(centred.square().mean(dim=1, keepdim=True).clamp_(min=1e-36).rsqrt_())
 
 
 @dataclasses.dataclass(frozen=True)

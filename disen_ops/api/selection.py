@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from disen_ops.api.target import ColdTarget, Target
-from disen_ops.evaluation.scorer import Scorer, user_batch
+from disen_ops.evaluation.scorer import USER_BATCH, Scorer
 from disen_ops.graph import Graph
 from disen_ops.models.baselines import Blend, WalkConfig, standardised
 
@@ -73,7 +73,7 @@ def tune(target: Target, model: Scorer) -> dict[str, Any]:
         best = max((dataclasses.replace(best, **{name: value}) for value in values), key=quality)
 
     users = ranking.users.unique()
-    batches = users.split(user_batch(target.split.valid.shape[1]))
+    batches = users.split(USER_BATCH)
     ours, walks = (
         torch.cat([standardised(s.scores(b)) for b in batches]) for s in (model, target.walk(best))
     )

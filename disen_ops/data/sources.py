@@ -1,4 +1,4 @@
-"""Opens a file or a data frame in DuckDB as the table `raw`, with every column as text.
+"""Opens a file or a data frame in DuckDB as the table `raw`, with every column as trimmed text.
 
 Nothing is left for DuckDB to guess: its sniffer can misread a file silently.
 """
@@ -105,7 +105,7 @@ def _open_text(
         file.write("\n" + layout.delimiter.join([_END] * len(layout.names)) + "\n")
     # Spare columns catch rows with surplus fields, where a delimiter may have shifted the ids.
     width = len(layout.names)
-    picked = ", ".join(f"c{place} AS {role}" for role, place in layout.places.items())
+    picked = _picked({role: f"c{place}" for role, place in layout.places.items()})
     db.execute(
         f"""CREATE TABLE raw AS
         SELECT {picked}, concat(c{width}, c{width + 1}).trim() != '' AS surplus
@@ -148,7 +148,7 @@ def _open_json(
         raise DataError(f"{where} is not valid JSON; it begins {start[:60]!r}")
     listed = list(names)
     columns = {role: listed[place] for role, place in find_columns(listed, options, where).items()}
-    picked = ", ".join(f"{_identifier(name)} AS {role}" for role, name in columns.items())
+    picked = _picked({role: _identifier(name) for role, name in columns.items()})
     db.execute(
         f"""CREATE TABLE raw AS SELECT {picked}, false AS surplus FROM read_json($path,
             auto_detect=false, records=true, format=$format, columns=$columns,
@@ -165,7 +165,7 @@ def _open_json(
 def _open_typed(db: DuckDBPyConnection, options: DataOptions, where: str) -> Opened:
     relation = db.table("source")
     places = find_columns(relation.columns, options, where)
-    picked = []
+    values = {}
     for role, place in places.items():
         value, kind = f"#{place + 1}", str(relation.types[place])
         if role in ("user", "item") and kind in ("FLOAT", "DOUBLE"):
@@ -179,9 +179,13 @@ def _open_typed(db: DuckDBPyConnection, options: DataOptions, where: str) -> Ope
                     " load them as text"
                 )
             value = f"TRY_CAST({value} AS BIGINT)"
-        picked.append(f"{value}::VARCHAR AS {role}")
-    db.execute(f"CREATE TABLE raw AS SELECT {', '.join(picked)}, false AS surplus FROM source")
+        values[role] = f"{value}::VARCHAR"
+    db.execute(f"CREATE TABLE raw AS SELECT {_picked(values)}, false AS surplus FROM source")
     return Opened({role: relation.columns[place] for role, place in places.items()})
+
+
+def _picked(values: dict[str, str]) -> str:
+    return ", ".join(f"nullif(trim({value}), '') AS {role}" for role, value in values.items())
 
 
 def _identifier(name: str) -> str:

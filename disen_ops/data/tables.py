@@ -68,12 +68,8 @@ def _events(
         faults["rating below the minimum"] = f"{_RATING} < getvariable('lowest')"
     for name, value in {**opened.columns, "lowest": options.min_rating}.items():
         db.execute(f'SET VARIABLE "{name}" = ?', [value])
-    trimmed = ", ".join(f"nullif(trim({role}), '') AS {role}" for role in roles)
     fault = " ".join(f"WHEN {test} THEN {number}" for number, test in enumerate(faults.values()))
-    db.execute(
-        f"CREATE VIEW judged AS SELECT *, CASE {fault} END AS fault"
-        f" FROM (SELECT {trimmed}, surplus FROM raw)"
-    )
+    db.execute(f"CREATE VIEW judged AS SELECT *, CASE {fault} END AS fault FROM raw")
     db.execute("CREATE VIEW kept AS FROM judged WHERE fault IS NULL")
     counts = dict(db.sql("SELECT fault, count(*) FROM judged GROUP BY 1").fetchall())
     dropped = {name: counts.get(number, 0) for number, name in enumerate(faults)}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from disen_ops.data.sampling import NegativeSampler
 from disen_ops.evaluation.ranking import discounts
-from disen_ops.evaluation.scorer import Scorer, user_batch
+from disen_ops.evaluation.scorer import USER_BATCH, Scorer
 from disen_ops.graph import Graph
 
 
@@ -21,7 +21,7 @@ class SampledRanking:
     def __init__(
         self, held_out: Graph, seed: int, cutoffs: Sequence[int] = (10,), negatives: int = 999
     ) -> None:
-        self.cutoffs, self.batch = cutoffs, user_batch(held_out.shape[1])
+        self.cutoffs = cutoffs
         self.users, self.items = held_out.edges()
         sampler, random = NegativeSampler(held_out), np.random.default_rng(seed)
         picks = np.full((len(self.users), negatives), held_out.shape[1], np.int32)  # none: too high
@@ -41,7 +41,7 @@ class SampledRanking:
         places = []
         columns = self.users, self.items, self.negatives, self.luck
         for users, items, negatives, luck in zip(
-            *(c.split(self.batch) for c in columns), strict=True
+            *(c.split(4 * USER_BATCH) for c in columns), strict=True
         ):
             distinct, row = users.unique_consecutive(return_inverse=True)
             scores = scorer.scores(distinct)

@@ -9,12 +9,13 @@ from torch import Tensor
 from disen_ops.graph import Graph
 from disen_ops.ops.topk import topk
 
-_SCORES_AT_ONCE = 2**22
+USER_BATCH = 48
+"""How many users' scores to hold at once: one block of the top-k kernel."""
 
 
 class Scorer(Protocol):
     def scores(self, users: Tensor) -> Tensor:
-        """[len(users), items]; higher is better."""
+        """[len(users), items], finite; higher is better. Quickest if stored item by item."""
 
 
 @runtime_checkable
@@ -34,12 +35,7 @@ class Factors:
         return self.users, self.items
 
     def scores(self, users: Tensor) -> Tensor:
-        return self.users[users] @ self.items.T
-
-
-def user_batch(items: int) -> int:
-    """How many users' scores to hold at once."""
-    return max(32, _SCORES_AT_ONCE // max(items, 1))
+        return (self.items @ self.users[users].T).T
 
 
 @torch.no_grad()
@@ -53,13 +49,14 @@ def best_items(
     if isinstance(scorer, Factored):
         queries, items = scorer.factors()
         return topk(queries[users], items if order is None else items[order], k, exclude)
-    k, size = min(k, exclude.shape[1]), user_batch(exclude.shape[1])
     found = []
-    for rows in torch.arange(len(users), device=users.device).split(size):
-        scores = scorer.scores(users[rows])
-        scores = scores.clone() if order is None else scores.index_select(1, order)
-        owner, edges = exclude.row_edges(rows)
-        scores[owner, exclude.cols[edges]] = -torch.inf
-        found.append(scores.topk(k))
+    for rows in torch.arange(len(users), device=users.device).split(USER_BATCH):
+        # One-hot queries pick the scores out exactly. That is several times faster than torch's
+        # masking and top-k, and keeps one rule for ties.
+        items = scorer.scores(users[rows]).T.contiguous()
+        items = items if order is None else items.index_select(0, order)
+        found.append(
+            topk(torch.eye(len(rows), device=users.device), items, k, exclude.select(rows))
+        )
     scores, ids = map(torch.cat, zip(*found, strict=True))
-    return scores, ids.masked_fill(scores == -torch.inf, -1)
+    return scores, ids
