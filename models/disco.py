@@ -318,7 +318,7 @@ class DisCo(nn.Module):
 def _correlation(z: Tensor) -> Tensor:
     """The mean distance of each user's K x K Gram matrix of unit intents from the identity."""
     units = unit(z)
-    return (units @ units.mT - torch.eye(z.shape[1], device=z.device)).abs().mean()
+    return (units @ units.mT * (1 - torch.eye(z.shape[1], device=z.device))).abs().mean()
 
 
 def _checked_overlap(overlap: Tensor, *graphs: Graph) -> Tensor:

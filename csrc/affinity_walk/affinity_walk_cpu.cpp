@@ -33,9 +33,7 @@ struct Symmetric {
   }
 };
 
-Symmetric allocate(Context& context, int64_t rows) {
-  return {scratch<float>(context, round_up(rows, kPanel) * rows), rows};
-}
+int64_t matrix_size(int64_t rows) { return round_up(round_up(rows, kPanel) * rows, 16); }
 
 // From differences: the Gram matrix would leave 1e-3 between equal rows.
 struct SquaredDifference {
@@ -45,14 +43,18 @@ struct SquaredDifference {
 // One head's steps, on a fixed number of workers.
 class Head {
  public:
-  Head(Context& context, const Walk& walk, int workers)
+  static int64_t size(const Walk& walk, int workers) {
+    return matrix_size(walk.rows) +
+           round_up(round_up(walk.rows, kPanel) + workers * walk.width * kPanel, 16);
+  }
+
+  Head(Context& context, const Walk& walk, int workers, float* memory)
       : context_(context),
         walk_(walk),
         workers_(workers),
         stride_(walk.heads * walk.width),
-        lanes_(context, workers, walk.width * kPanel),
-        affinity_(allocate(context, walk.rows)),
-        degree_(scratch<float>(context, round_up(walk.rows, kPanel))) {}
+        affinity_{memory, walk.rows},
+        degree_(memory + matrix_size(walk.rows)) {}
 
   // out [rows, rows] = T
   void power(int64_t head, const Symmetric (&spare)[2], float* out) const {
@@ -101,7 +103,7 @@ class Head {
     for (int64_t step = 0; step < walk_.steps; ++step) {
       float* to = between + step % 2 * rows * width;
       for_panels([&](int64_t panel, int worker) {
-        float* sums = lanes_[worker];
+        float* sums = lanes(worker);
         clear(sums, width * kPanel);
         for (int64_t first = 0; first < rows; first += kDepthChunk) {
           add_tile(width, smaller(kDepthChunk, rows - first),
@@ -126,6 +128,11 @@ class Head {
   }
 
  private:
+  // A worker's own [width, kPanel].
+  float* lanes(int worker) const {
+    return degree_ + (affinity_.panels() + worker * walk_.width) * kPanel;
+  }
+
   template <class Body>
   void for_each(int64_t tasks, const Body& body) const {
     for_tasks(context_, workers_, tasks, [&](int64_t task, int worker) {
@@ -153,7 +160,7 @@ class Head {
     const float scale = -walk_.inverse_temperature * kLog2E;
     for_panels([&](int64_t panel, int worker) {
       const int64_t count = affinity_.extent(panel);
-      to_lanes(z + panel * kPanel * stride_, stride_, count, walk_.width, lanes_[worker], kPanel);
+      to_lanes(z + panel * kPanel * stride_, stride_, count, walk_.width, lanes(worker), kPanel);
       const Prefix real[] = {Prefix(count), Prefix(larger(0, count - kLanes)),
                              Prefix(larger(0, count - 2 * kLanes))};
       for (int64_t upper = 0; upper <= panel; ++upper) {
@@ -163,9 +170,9 @@ class Head {
         for (int v = 0; v < kPanelVectors; ++v) {
           product<1, SquaredDifference>(
               height, walk_.width, {z + upper * kPanel * stride_, stride_, 1},
-              {lanes_[worker] + v * kLanes, kPanel},
-              [=](int64_t row, int, Vec square)
-                  DISEN_LAMBDA { store(tile + row * kPanel + v * kLanes, square); });
+              {lanes(worker) + v * kLanes, kPanel}, [=](int64_t row, int, Vec square) DISEN_LAMBDA {
+                store(tile + row * kPanel + v * kLanes, square);
+              });
           for (int64_t row = 0; row < height; ++row) {
             float* value = tile + row * kPanel + v * kLanes;
             const Vec distance = walk_.squared ? load(value) : sqrt(load(value));
@@ -219,34 +226,45 @@ class Head {
   const Walk walk_;
   const int workers_;
   const int64_t stride_;
-  const PerWorker<> lanes_;
   const Symmetric affinity_;
   float* const degree_;
 };
 
-int walk_workers(Context& context, const Walk& walk, int64_t depth) {
-  return workers_for(context, ceil_div(walk.rows, kPanel), 0.5 * walk.rows * walk.rows * depth);
+// body(steps, head, `spare` floats) for each head. Workers share a large matrix. Small ones go to a
+// worker each, which saves the waits between steps and the traffic between caches.
+template <class Body>
+void for_heads(Context& context, const Walk& walk, int64_t depth, int64_t spare, const Body& body) {
+  const int workers =
+      workers_for(context, ceil_div(walk.rows, kPanel), 0.5 * walk.rows * walk.rows * depth);
+  const bool apart = walk.rows <= 1024 && (walk.heads % workers == 0 || walk.heads >= 4 * workers);
+  const int teams = apart ? workers : 1, members = apart ? 1 : workers;
+  const PerWorker<> memory(context, teams, Head::size(walk, members) + spare);
+  for_tasks(context, teams, walk.heads, [&](int64_t head, int team) {
+    body(Head(context, walk, members, memory[team]), head,
+         memory[team] + Head::size(walk, members));
+  });
 }
 
 }  // namespace
 
 void run(Context& context, const AffinityWalkArgs& args) {
   const Walk& walk = args.walk;
-  const Head worker(context, walk, walk_workers(context, walk, walk.rows + walk.width));
-  auto fresh = [&](bool needed) {
-    return needed ? allocate(context, walk.rows) : worker.affinity();
-  };
-  const Symmetric spare[2] = {fresh(walk.steps > 1), fresh(!is_power_of_two(walk.steps))};
-  for (int64_t head = 0; head < walk.heads; ++head) {
-    worker.power(head, spare, args.out + head * walk.rows * walk.rows);
-  }
+  const int64_t rows = walk.rows, size = matrix_size(rows);
+  const int spares = (walk.steps > 1) + !is_power_of_two(walk.steps);
+  for_heads(context, walk, rows + walk.width, spares * size,
+            [&](const Head& steps, int64_t head, float* spare) {
+              const Symmetric second =
+                  spares == 2 ? Symmetric{spare + size, rows} : steps.affinity();
+              steps.power(head, {{spare, rows}, second}, args.out + head * rows * rows);
+            });
 }
 
 void run(Context& context, const WalkMeanArgs& args) {
   const Walk& walk = args.walk;
-  const Head worker(context, walk, walk_workers(context, walk, 2 * walk.width));
-  float* between = scratch<float>(context, 2 * walk.rows * walk.width);
-  for (int64_t head = 0; head < walk.heads; ++head) worker.mean(head, between, args.out);
+  for_heads(context, walk, 2 * walk.width, 2 * walk.rows * walk.width,
+            [&](const Head& steps, int64_t head, float* between) {
+              steps.mean(head, between, args.out);
+            });
 }
 
 }  // namespace disen::DISEN_BACKEND
