@@ -83,7 +83,11 @@ def test_layer_on_a_small_graph(race, name):
         "InfoNCE": (nn.InfoNCE(0.2), lambda *v: paper.info_nce(*v, temperature=0.2), [x, y]),
     }[name]
     backward = name != "AffinityWalk"  # a training target
-    calls = {OURS: timed(ours, inputs, backward), "plain torch": timed(plain, inputs, backward)}
+    count, learned = len(inputs), [*inputs, *ours.parameters()]
+    calls = {
+        who: timed(lambda *values, layer=layer: layer(*values[:count]), learned, backward)
+        for who, layer in ((OURS, ours), ("plain torch", plain))
+    }
     race(
         Workload(f"{name}{'' if backward else ', forward'}, {graph.num_edges:,} edges", calls, None)
     )

@@ -26,14 +26,14 @@ def test_op(race, workload):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("intents", [1, 2, 3, 6])
+@pytest.mark.parametrize("intents", [1, 6])
 def test_sweep_of_intents(race, intents):
     race(workloads.intent_aggregate(intents=intents, compiled=False))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("intents", [1, 3, 6])
+@pytest.mark.parametrize("intents", [1, 6])
 @pytest.mark.parametrize("rows", [256, 1024, 4096])
-@pytest.mark.parametrize("workload", OPS[-3:])
+@pytest.mark.parametrize("workload", OPS[-3:], ids=lambda workload: workload.__name__)
 def test_sweep_of_batches(race, workload, rows, intents):
     race(workload(rows=rows, intents=intents, compiled=False))

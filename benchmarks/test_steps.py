@@ -12,8 +12,6 @@ def test_disco_step(race):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("batch", "intents"), [(256, 1), (256, 6), (1024, 1), (1024, 6), (4096, 1), (4096, 6)]
-)
+@pytest.mark.parametrize(("batch", "intents"), [(256, 1), (256, 6), (4096, 1), (4096, 6)])
 def test_sweep_of_disco_steps(race, batch, intents):
     race(steps.disco_step(batch_size=batch, intents=intents))

@@ -39,7 +39,7 @@ class Task(abc.ABC):
     @staticmethod
     @abc.abstractmethod
     def peak_bytes(data: Any, config: Any) -> float:
-        """About how much memory training takes; docs/data.md compares it with measurements."""
+        """A low estimate of the memory that training takes, to refuse what cannot fit."""
 
     @abc.abstractmethod
     def batches(self) -> Iterator[tuple[Any, ...]]: ...
