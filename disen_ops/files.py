@@ -11,7 +11,10 @@ def replacing(path: Path) -> Iterator[Path]:
     """Gives a temporary file to write, which then takes the place of `path`."""
     temporary = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
+        temporary.touch()
+        mode = temporary.stat().st_mode  # the umask's; safetensors would make the file private
         yield temporary
+        temporary.chmod(mode)
         with temporary.open("rb") as file:
             os.fsync(file.fileno())
         temporary.replace(path)

@@ -182,6 +182,7 @@ def test_a_saved_run_is_enough_by_itself(runs, model, tmp_path):
     run = runs[model][0]
     run.save(tmp_path)
     assert {path.suffix for path in tmp_path.iterdir()} == {".json", ".jsonl", ".safetensors"}
+    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
     loaded = disen_ops.load(tmp_path)
     assert_same_bits(loaded, run)
     assert loaded.evaluate() == loaded.evaluate() == run.metrics["test"]
