@@ -135,6 +135,10 @@ def inter_domain_loss(
 def topk(
     queries: Tensor, items: Tensor, k: int, exclude: Graph | None = None
 ) -> tuple[Tensor, Tensor]:
+    if len(queries) > (batch := max(1, 2**24 // max(len(items), 1))):  # a fallback must still fit
+        blocks = torch.arange(len(queries), device=queries.device).split(batch)
+        parts = [topk(queries[b], items, k, exclude and exclude.select(b)) for b in blocks]
+        return torch.cat([part[0] for part in parts]), torch.cat([part[1] for part in parts])
     scores = queries @ items.T
     skipped = torch.zeros_like(scores, dtype=torch.bool)
     if exclude is not None:

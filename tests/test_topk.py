@@ -38,6 +38,11 @@ def test_many_items(device, threads, queries):
     assert_exact(device, **tables, k=40, exclude=random_graph("skewed", queries, 9_000))
 
 
+def test_the_reference_in_blocks():
+    tables = {"queries": whole_numbers(900, 4), "items": whole_numbers(20_000, 4)}
+    assert_exact("cpu", **tables, k=3, exclude=random_graph("skewed", 900, 20_000))
+
+
 def test_scores_have_gradients(device):
     assert_parity("topk", device, queries=variable(30, 9), items=variable(200, 9), k=7)
 
