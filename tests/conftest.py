@@ -23,6 +23,12 @@ settings.load_profile("seeded")
 assert native.library is not None, "the tests need the native library: pip install -e ."
 
 
+@pytest.fixture(autouse=True, scope="session")
+def fresh_compile_cache(tmp_path_factory):
+    """torch's cache does not notice when an op's outputs or gradients change."""
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path_factory.mktemp("inductor"))
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
