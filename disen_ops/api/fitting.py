@@ -197,7 +197,9 @@ def _require_same_run(stored: dict[str, Any], asked: dict[str, Any]) -> None:
 
 def _checked_device(name: str) -> torch.device:
     try:
-        return torch.zeros(1, device=name).device if name != "meta" else torch.device("none")
+        probe = torch.zeros(1, device=name)
+        probe.item()  # a meta tensor has no value
+        return probe.device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise ValueError(
             f"cannot use the device {name!r}: {str(error).splitlines()[0][:120]}"

@@ -113,5 +113,7 @@ def report(
 
     if out and out.exists() and not overwrite:
         raise ValueError(f"{out} exists; replace it with --overwrite, or choose another file")
-    write_text(out := out or run / "report.html", render(_load(run)))
+    page, out = render(_load(run)), out or run / "report.html"
+    out.parent.mkdir(parents=True, exist_ok=True)
+    write_text(out, page)
     print(out)
