@@ -173,7 +173,7 @@ def _open_run(
     overwrite: bool,
 ) -> None:
     if not resume:
-        folder.remove() if overwrite else folder.require_free()
+        folder.claim(overwrite=overwrite)
     elif folder.has("checkpoint.safetensors"):
         trainer.restore(*folder.read_tensors("checkpoint.safetensors"))
         if len(trainer.history) > trainer.schedule.epochs:
@@ -224,7 +224,7 @@ def _require_memory(needed: float, device: torch.device) -> None:
 def _compare(recommender: Recommender) -> dict[str, Any]:
     """The content of metrics.json. Test figures are read after every choice has been made."""
     task, results, selections = recommender.task, [], []
-    parts = [part for part in ("valid", "test") if all(t.has(part) for t in task.targets)]
+    parts = task.held_out_parts()
     for side, target in enumerate(task.targets):
         tuned = selection.tune(target, recommender.factors(side))
         scorers = selection.contenders(target, recommender.factors(side), tuned)
@@ -243,9 +243,7 @@ def _compare(recommender: Recommender) -> dict[str, Any]:
         results.append(judged)
 
     def section(name: str) -> dict[str, Any]:
-        figures = {
-            part: task.by_domain([r[name][part][0] for r in results]) for part in parts[::-1]
-        }
+        figures = {part: task.by_domain([r[name][part][0] for r in results]) for part in parts}
         if "test" in parts:
             figures["test_intervals"] = task.by_domain([r[name]["test"][1] for r in results])
         return figures

@@ -101,7 +101,7 @@ class Recommender:
         self, part: str = "test", *, cutoffs: Sequence[int] | None = None, using: str = "model"
     ) -> dict[str, Any]:
         """The metrics on "test" or "valid"; for two domains, under each one's name."""
-        if part not in ("valid", "test") or not all(t.has(part) for t in self.task.targets):
+        if part not in self.task.held_out_parts():
             raise ValueError(f"this run has no held-out part called {part!r}")
         if cutoffs and not 1 <= min(cutoffs) <= max(cutoffs) <= 10_000:
             raise ValueError(f"cut-offs must be from 1 to 10000, not {list(cutoffs)}")
@@ -258,7 +258,7 @@ class Recommender:
         """Writes a folder that `load` and the command line can use by itself."""
         folder = RunFolder(path)
         with folder.locked():
-            folder.remove() if overwrite else folder.require_free()
+            folder.claim(overwrite=overwrite)
             folder.write_description(self.description)
             folder.write_data(self.data)
             self.write_result(folder)

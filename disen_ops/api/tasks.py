@@ -51,6 +51,10 @@ class Task(abc.ABC):
     def after_step(self) -> None:  # noqa: B027 (most models need nothing)
         pass
 
+    def held_out_parts(self) -> list[str]:
+        """Those of "test" and "valid" that every target has."""
+        return [part for part in ("test", "valid") if all(t.has(part) for t in self.targets)]
+
     def scorers(self) -> list[Factors]:
         return [Factors(tables["queries"], tables["items"]) for tables in self.tables()]
 
@@ -61,7 +65,7 @@ class Task(abc.ABC):
         return {target.name: value for target, value in zip(self.targets, values, strict=True)}
 
     def validate(self) -> Record:
-        if not all(target.has("valid") for target in self.targets):
+        if "valid" not in self.held_out_parts():
             return {}
         pairs = zip(self.targets, self.scorers(), strict=True)
         valid = [means(target.ranking("valid")(scorer)) for target, scorer in pairs]

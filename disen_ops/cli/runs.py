@@ -82,7 +82,7 @@ def evaluate(
 ) -> None:
     """Compute the metrics again from the stored model, and print them as JSON."""
     recommender = _load(run, device)
-    parts = [p for p in ("test", "valid") if all(t.has(p) for t in recommender.task.targets)]
+    parts = recommender.task.held_out_parts()
     metrics = {
         part: recommender.evaluate(part, cutoffs=k, using=using) for part in parts or ["test"]
     }

@@ -66,6 +66,13 @@ class RunFolder:
         finally:
             os.close(handle)
 
+    def claim(self, *, overwrite: bool) -> None:
+        """Readies the locked folder for a new run."""
+        if overwrite:
+            self.remove()
+        else:
+            self.require_free()
+
     def remove(self, *names: str) -> None:
         """Removes some of the run's files, or all of them. Other files in the folder stay."""
         for name in names or _FILES:
