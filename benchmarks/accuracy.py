@@ -5,12 +5,12 @@ python -m benchmarks.accuracy                    writes the page
 """
 
 import json
+import os
 import re
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import torch
@@ -70,7 +70,7 @@ def stored():
 
 def train(name):
     model, data, seed, *changes = name.split()
-    source, start = graphs.published(FOLDERS[data]) or data, time.monotonic()
+    source, start = graphs.published(FOLDERS[data]) or data, os.times()
     if model == "new":
         return {
             "new": (new_users.two_domains if data == "game-video" else new_users.one_domain)(source)
@@ -82,8 +82,11 @@ def train(name):
             Path(run, "metrics.json").read_text(), parse_float=lambda text: round(float(text), 5)
         )
     metrics["data"] = metrics["data"]["fingerprint"]
+    _, _, user, system, wall = (
+        after - before for before, after in zip(start, os.times(), strict=True)
+    )
     return {
-        "seconds": round(time.monotonic() - start),
+        "seconds": round(min(wall, user + system)),  # leaves out waiting for a shared core
         "threads": torch.get_num_threads(),
         "metrics": metrics,
     }
