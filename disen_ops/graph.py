@@ -160,6 +160,11 @@ class Graph:
         shift = (starts - counts.cumsum(0) + counts).index_select(0, owner)
         return owner, torch.arange(owner.shape[0], device=self.device) + shift
 
+    def reached(self, rows: Tensor) -> Tensor:
+        """[columns], whether any of some rows has an edge there."""
+        found = torch.zeros(self.shape[1], dtype=torch.bool, device=self.device)
+        return found.index_fill_(0, self.cols.index_select(0, self.row_edges(rows)[1]).long(), True)
+
     def select(self, rows: Tensor) -> Graph:
         """The graph whose row i is this one's row `rows[i]`."""
         owner, edges = self.row_edges(rows)

@@ -4,6 +4,7 @@ Each function has the signature of its twin in `disen_ops`, which documents it a
 arguments. These are written to be read, and do keep [E, D] tensors and whole score matrices.
 """
 
+import math
 from typing import Literal
 
 import torch
@@ -14,6 +15,7 @@ from disen_ops.graph import Graph
 from disen_ops.precision import full_precision, summing_dtype
 
 Reduction = Literal["mean", "sum", "none"]
+Method = Literal["exact", "moments"]
 
 
 def unit(v: Tensor) -> Tensor:
@@ -85,11 +87,19 @@ def info_nce(
     *,
     temperature: float,
     reduction: Reduction = "mean",
+    method: Method = "exact",
 ) -> Tensor:
     anchor, positive = unit(anchor), unit(positive)
     negatives = positive if negatives is None else unit(negatives)
-    partition = (anchor @ negatives.T / temperature).logsumexp(dim=-1)
-    losses = partition - (anchor * positive).sum(dim=-1) / temperature
+    if method == "exact":
+        partition = (anchor @ negatives.T / temperature).logsumexp(dim=-1)
+        losses = partition - (anchor * positive).sum(dim=-1) / temperature
+    else:
+        count = max(negatives.shape[0], 1)
+        mean = negatives.sum(dim=0) / count
+        covariance = negatives.T @ negatives / count - mean.outer(mean)
+        slope = torch.addmm(mean, anchor, covariance / (2 * temperature))
+        losses = math.log(count) + (anchor * (slope - positive)).sum(dim=-1) / temperature
     if reduction == "none":
         return losses
     return _mean(losses) if reduction == "mean" else losses.sum()

@@ -32,6 +32,8 @@ class Config:
     """Stop after this many epochs with no gain on validation. 0 keeps the last state."""
     patience_steps: int = 150
     """And not before this many steps with no gain: on small data, an epoch is a step or two."""
+    precision: Literal["fp32", "bf16"] = "fp32"
+    """Of the kernels' products in training. Parameters, sums and evaluation stay float32."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

@@ -1,6 +1,7 @@
 """DCCF: Disentangled Contrastive Collaborative Filtering (Ren et al., SIGIR 2023)."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any, ClassVar, Literal, Self
 
 import torch
@@ -26,6 +27,8 @@ class DCCFConfig(Config):
     """Uniform edges; or a uniform user, then one of its items."""
     temperature: float = within(0.1, 1e-6)
     contrast_weight: float = 1e-3
+    contrast_method: Literal["exact", "moments"] = "exact"
+    """See `info_nce`."""
     embedding_weight: float = 1e-4
     penalised_rows: Literal["all", "batch"] = "all"
     prototype_weight: float = 1e-4
@@ -54,6 +57,14 @@ class DCCFConfig(Config):
             "prototype_weight": 5e-3,
         },
     }
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.contrast_method == "moments" and self.temperature < 1:
+            raise ValueError(
+                "DCCFConfig: contrast_method=moments needs a temperature of 1 or more, as in the"
+                f" paper preset, not {self.temperature}"
+            )
 
     @classmethod
     def paper(cls, **changes: Any) -> Self:
@@ -114,33 +125,35 @@ class DCCF(nn.Module):
         """The weighted terms of Eq. 18, for a batch of [B] ids each."""
         config = self.config
         layers, views = self.encode()
-        positives, negatives = positives + self.sizes[0], negatives + self.sizes[0]
-        nodes = torch.cat([users, positives, negatives])
+        nodes = torch.cat([users, positives + self.sizes[0], negatives + self.sizes[0]])
         user, positive, negative = take_rows(_total(layers), nodes).unflatten(0, (3, -1))
         penalised = layers[0] if config.penalised_rows == "all" else take_rows(layers[0], nodes)
         prototypes = self.user_intent.square().sum() + self.item_intent.square().sum()
+        contrast = prototypes.new_zeros(())
+        for pair in self.contrast_pairs(views, users, positives):  # Eq. 14-15
+            contrast = contrast + info_nce(
+                *pair, temperature=config.temperature, method=config.contrast_method
+            )
         return {
             "bpr": F.softplus((user * (negative - positive)).sum(dim=-1)).mean(),  # Eq. 17
             "embedding": config.embedding_weight * penalised.square().sum(),
             "prototype": config.prototype_weight * prototypes,
-            "contrastive": config.contrast_weight
-            * self._contrast(views, [users.unique(), positives.unique()]),
+            "contrastive": config.contrast_weight * contrast,
         }
 
     forward = loss
 
-    def _contrast(self, views: list[dict[str, Tensor]], sides: list[Tensor]) -> Tensor:
-        """Eq. 14-15: `z` against each other view, within each side's distinct nodes."""
-        config = self.config
+    def contrast_pairs(
+        self, views: list[dict[str, Tensor]], users: Tensor, items: Tensor
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """`z` with each other view, for the distinct users and again for the distinct items."""
+        config, sides = self.config, [users.unique(), items.unique() + self.sizes[0]]
         wanted = ["r"] * config.contrast_intents + ["h_z", "h_r"] * config.contrast_masks
         nodes, sizes = torch.cat(sides), [side.shape[0] for side in sides]
-        total = self.user_intent.new_zeros(())
         for layer in views:
             anchors = take_rows(layer["z"], nodes).split(sizes)
             for view in (layer[name] for name in wanted if name in layer):
-                for pair in zip(anchors, take_rows(view, nodes).split(sizes), strict=True):
-                    total = total + info_nce(*pair, temperature=config.temperature)
-        return total
+                yield from zip(anchors, take_rows(view, nodes).split(sizes), strict=True)
 
 
 def _total(terms: list[Tensor]) -> Tensor:

@@ -120,10 +120,9 @@ class Encoder(nn.Module):
 
 def _neighbourhood(graph: Graph, rows: Tensor) -> Tensor | None:
     """`rows` and their neighbours, each once; None when the whole graph is quicker."""
-    reached = torch.zeros(graph.shape[0], dtype=torch.bool, device=rows.device)
-    neighbours = graph.cols.index_select(0, graph.row_edges(rows)[1]).long()
-    nodes = reached.index_fill_(0, rows, True).index_fill_(0, neighbours, True).nonzero()[:, 0]
-    return None if not torch.compiler.is_compiling() and len(nodes) > 0.75 * len(reached) else nodes
+    nodes = graph.reached(rows).index_fill_(0, rows, True).nonzero()[:, 0]
+    is_most = not torch.compiler.is_compiling() and len(nodes) > 0.75 * graph.shape[0]
+    return None if is_most else nodes
 
 
 class Decoder(nn.Module):

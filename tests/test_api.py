@@ -297,3 +297,28 @@ def test_a_job_that_cannot_fit_is_refused():
 def test_tiny_data_trains(rows):
     run = disen_ops.fit(pd.DataFrame(rows, columns=["user", "item"]), epochs=1)
     assert [row.item for row in run.recommend("b")] == sorted({"x", "y"} - {rows[-1][1]})
+
+
+def test_moments_are_checked_against_the_exact_loss_each_epoch(monkeypatch):
+    settings = {"preset": "paper", "epochs": 2, "batch_size": 256, "batches_per_epoch": 3}
+    exact = disen_ops.fit(FILMS, **settings)
+    rough = disen_ops.fit(FILMS, **settings, contrast_method="moments")
+    for ours, true in zip(rough.history, exact.history, strict=True):
+        assert "moments_error" not in true
+        assert 0 < ours["moments_error"]["loss"] < ours["moments_error"]["gradient"] < 0.05
+        assert ours["loss"] != true["loss"]
+        assert ours["loss"] == pytest.approx(true["loss"], rel=0.01)
+    monkeypatch.setattr("disen_ops.api.tasks.MOMENTS_TOLERANCE", 1e-6)
+    with pytest.warns(RuntimeWarning, match="train with contrast_method=exact"):
+        disen_ops.fit(FILMS, **settings, contrast_method="moments")
+    with pytest.raises(ValueError, match="moments needs a temperature of 1 or more"):
+        disen_ops.fit(FILMS, contrast_method="moments")
+
+
+@pytest.mark.parametrize("data", [(FILMS,), (FILMS, BOOKS)], ids=["dccf", "disco"])
+def test_bf16_trains_close_to_float32(data, monkeypatch):
+    monkeypatch.setattr("disen_ops.native.bf16_dots", True)
+    settings = {"epochs": 1, "batch_size": 256, "batches_per_epoch": 4, "dim": 16}
+    plain, cast = (disen_ops.fit(*data, **settings, precision=p) for p in ("fp32", "bf16"))
+    assert cast.history[0]["loss"] == pytest.approx(plain.history[0]["loss"], rel=0.01)
+    assert {p.dtype for p in cast.model.parameters()} == {torch.float32}

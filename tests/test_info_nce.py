@@ -5,7 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from disen_ops import info_nce, reference
+from disen_ops import info_nce, intra_domain_loss, native, reference
+from disen_ops.selfcheck import converted, outcome
 
 from .parity import assert_parity, batches, seeds, variable, widths
 
@@ -62,3 +63,90 @@ def test_zero_vector_gets_no_gradient(device):
     found = assert_parity("info_nce", device, **views, temperature=0.2)
     assert not found["anchor"][3].any()
     assert not found["positive"][4].any()
+
+
+@pytest.fixture
+def bf16(monkeypatch):
+    monkeypatch.setattr(native, "bf16_dots", True)
+    isa = native.library.current_isa
+    return lambda: isa() in ("baseline", "avx2") or native.library.has_fast_bf16()
+
+
+def under_autocast(op):
+    return torch.autocast("cpu", torch.bfloat16)(op)
+
+
+def assert_bf16_parity(op, **arguments):
+    """Each factor is rounded to 8 bits, and the temperature magnifies a cosine's error."""
+    truth = outcome(getattr(reference, op.__name__), converted(arguments, "cpu", torch.float64))
+    found = outcome(under_autocast(op), converted(arguments, "cpu"))
+    scale = 1 / arguments["temperature"]
+    for name, true in truth.items():
+        assert found[name].dtype == torch.float32
+        assert (found[name] - true).norm() <= 2**-8 * (1 + scale) * true.norm() + 1e-6, name
+
+
+@given(seeds, batches, batches, widths, st.sampled_from([1.0, 0.2, 0.05]), reductions)
+def test_bf16_parity(device, bf16, seed, rows, others, width, temperature, reduction):
+    torch.manual_seed(seed)
+    views = {"anchor": variable(rows, width + 2), "positive": variable(rows, width + 2)}
+    views["negatives"] = variable(others + 4, width + 2)
+    assert_bf16_parity(info_nce, **views, temperature=temperature, reduction=reduction)
+
+
+def test_bf16_on_many_rows_and_intents(device, bf16, threads):
+    assert_bf16_parity(
+        info_nce, anchor=variable(701, 33), positive=variable(701, 33), temperature=1
+    )
+    assert_bf16_parity(
+        intra_domain_loss,
+        online=variable(131, 3, 17),
+        target=torch.randn(131, 3, 17),
+        temperature=0.2,
+        steps=2,
+        affinity_temperature=0.5,
+        alpha=0.5,
+    )
+
+
+def test_bf16_needs_autocast_and_a_mild_temperature(device, bf16):
+    views = torch.randn(2, 100, 32)
+    for temperature, is_rounded in ((0.2, bf16()), (0.01, False)):
+        settings = {"temperature": temperature, "reduction": "none"}
+        plain, cast = info_nce(*views, **settings), under_autocast(info_nce)(*views, **settings)
+        assert torch.equal(plain, cast) != is_rounded or native.library.current_isa() == "avx512"
+        torch.testing.assert_close(plain, cast, rtol=0, atol=0.01)
+
+
+@pytest.mark.parametrize("view", [0, 1])
+def test_bf16_keeps_a_nan(device, bf16, view):
+    views = torch.randn(2, 60, 8)
+    views.view(torch.int32)[view, 7, 3] = 2**31 - 1  # rounding this NaN up would give -0
+    losses = under_autocast(info_nce)(*views, temperature=0.2, reduction="none")
+    assert losses.isnan().sum() == (60 if view else 1)
+
+
+@given(seeds, batches, batches, st.sampled_from([1.0, 2.5]), reductions)
+def test_moments_are_the_second_order_expansion(seed, rows, others, temperature, reduction):
+    torch.manual_seed(seed)
+    a, p, n = (variable(count, 9).double() for count in (rows, rows, others))
+    logits = reference.unit(a) @ reference.unit(n).T / temperature
+    losses = math.log(others) + logits.mean(1) + logits.var(1, correction=0) / 2
+    losses = losses - torch.cosine_similarity(a, p) / temperature
+    expected = losses if reduction == "none" else getattr(losses, reduction)()
+    found = info_nce(a, p, n, temperature=temperature, reduction=reduction, method="moments")
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(x.sum(), (a, p, n)) for x in (found, expected))
+    )
+
+
+def test_moments_are_close_on_spread_rows_and_refuse_low_temperatures():
+    views = {"anchor": variable(900, 32), "positive": variable(900, 32), "temperature": 1}
+    exact, rough = (outcome(info_nce, views | {"method": m}) for m in ("exact", "moments"))
+    assert all((rough[name] - true).norm() < 0.01 * true.norm() for name, true in exact.items())
+    assert info_nce(*torch.ones(2, 0, 4), temperature=1, method="moments") == 0
+    with pytest.raises(ValueError, match=r"temperature of 1 or more, not 0\.99"):
+        info_nce(**views | {"temperature": 0.99}, method="moments")
+    with pytest.raises(ValueError, match="'exact' or 'moments', not 'fast'"):
+        info_nce(**views, method="fast")

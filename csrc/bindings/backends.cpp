@@ -80,6 +80,16 @@ void use_isa(const std::string& name) {
                               " on this processor, not '" + name + "'");
 }
 
+// Intel's processors have the instruction too, but take longer over it than over two multiply-adds.
+bool has_fast_bf16() {
+#ifdef __x86_64__
+  return current_isa() == "avx512" && __builtin_cpu_supports("avx512bf16") &&
+         __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 const Backend& cpu_backend() { return *isas()[chosen].backend; }
 
 void load_cuda(const std::string& path) {

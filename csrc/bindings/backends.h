@@ -11,6 +11,7 @@ namespace disen {
 // The sets that are both built and supported by this processor, best first.
 std::vector<std::string> available_isas();
 std::string current_isa();
+bool has_fast_bf16();
 void use_isa(const std::string& name);
 const Backend& cpu_backend();
 

@@ -13,7 +13,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> contrast(Call& call, const Tensor& an
                                                     const Tensor& positive,
                                                     const Optional& negatives, double temperature,
                                                     bool mean, const Optional& row_weight,
-                                                    bool want_grad, bool want_negative) {
+                                                    bool bf16, bool want_grad, bool want_negative) {
   const Shape sizes = call.shape(anchor, "anchor", 2);
   const Shape others{negatives ? call.shape(*negatives, "negatives", 2)[0] : sizes[0], sizes[1]};
   call.require(others[0] > 0 || sizes[0] == 0, "negatives cannot be empty");
@@ -27,7 +27,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> contrast(Call& call, const Tensor& an
                         mean ? mean_weight(sizes[0]) : 1,
                         row_weight ? call.input(*row_weight, "grad", {sizes[0]}) : nullptr, a.unit,
                         p.unit, n.unit, data(loss), data(grad_a), data(grad_p),
-                        data(want_negative && !negatives ? grad_p : grad_n)});
+                        data(want_negative && !negatives ? grad_p : grad_n), bf16});
   call.unit_backward(a, data(grad_a));
   call.unit_backward(p, data(grad_p));
   call.unit_backward(n, data(grad_n));
@@ -36,11 +36,11 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> contrast(Call& call, const Tensor& an
 
 std::tuple<Tensor, Tensor, Tensor, Tensor> info_nce(Tensor anchor, Tensor positive,
                                                     Optional negatives, double temperature,
-                                                    std::string reduction, bool want_grad,
-                                                    bool want_negative) {
+                                                    std::string reduction, bool bf16,
+                                                    bool want_grad, bool want_negative) {
   Call call("info_nce", anchor);
   auto result = contrast(call, anchor, positive, negatives, temperature, reduction == "mean",
-                         std::nullopt, want_grad, want_negative);
+                         std::nullopt, bf16, want_grad, want_negative);
   if (reduction != "none") std::get<0>(result) = call.total(std::get<0>(result));
   return result;
 }
@@ -49,15 +49,15 @@ std::tuple<Tensor, Tensor, Tensor> info_nce_backward(Tensor grad, Tensor anchor,
                                                      Optional negatives, double temperature,
                                                      bool want_negative) {
   Call call("info_nce_backward", grad);
-  const auto [loss, grad_a, grad_p, grad_n] =
-      contrast(call, anchor, positive, negatives, temperature, false, grad, true, want_negative);
+  const auto [loss, grad_a, grad_p, grad_n] = contrast(
+      call, anchor, positive, negatives, temperature, false, grad, false, true, want_negative);
   return {grad_a, grad_p, grad_n};
 }
 
 // The walk's rows sum to 1, so the cross entropy is InfoNCE with T @ unit(target) as positives.
 std::tuple<Tensor, Tensor> intra_domain_loss(Tensor online, Tensor target, double temperature,
                                              int64_t steps, double affinity_temperature,
-                                             double alpha, bool want_grad) {
+                                             double alpha, bool bf16, bool want_grad) {
   Call call("intra_domain_loss", online);
   const Shape sizes = call.shape(online, "online", 3);
   const int64_t rows = sizes[0], heads = sizes[1], width = sizes[2];
@@ -73,7 +73,7 @@ std::tuple<Tensor, Tensor> intra_domain_loss(Tensor online, Tensor target, doubl
   const Tensor loss = call.empty({rows, heads}), grad = call.empty(sizes, want_grad);
   call.run(ContrastArgs{rows, rows, heads, width, call.inverse_temperature(temperature),
                         mean_weight(rows * heads), nullptr, a.unit, positive, n.unit, data(loss),
-                        data(grad), nullptr, nullptr});
+                        data(grad), nullptr, nullptr, bf16});
   call.unit_backward(a, data(grad));
   return {call.total(loss), grad};
 }
@@ -100,13 +100,13 @@ std::tuple<Tensor, Tensor, Tensor> inter_domain_loss(Tensor decoded, Tensor targ
 
 DISEN_OP(info_nce,
          "(Tensor anchor, Tensor positive, Tensor? negatives, float temperature, str reduction, "
-         "bool want_grad, bool want_negative) -> (Tensor, Tensor, Tensor, Tensor)")
+         "bool bf16, bool want_grad, bool want_negative) -> (Tensor, Tensor, Tensor, Tensor)")
 DISEN_OP(info_nce_backward,
          "(Tensor grad, Tensor anchor, Tensor positive, Tensor? negatives, float temperature, "
          "bool want_negative) -> (Tensor, Tensor, Tensor)")
 DISEN_OP(intra_domain_loss,
          "(Tensor online, Tensor target, float temperature, int steps, float affinity_temperature, "
-         "float alpha, bool want_grad) -> (Tensor, Tensor)")
+         "float alpha, bool bf16, bool want_grad) -> (Tensor, Tensor)")
 DISEN_OP(inter_domain_loss,
          "(Tensor decoded, Tensor target, Tensor log_prior, Tensor walk, float temperature, "
          "bool want_grad) -> (Tensor, Tensor, Tensor)")

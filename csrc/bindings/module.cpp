@@ -9,6 +9,7 @@ PYBIND11_MODULE(_C, module) {
   module.attr("built_with_torch") = DISEN_TORCH_VERSION;
   module.def("available_isas", disen::available_isas);
   module.def("current_isa", disen::current_isa);
+  module.def("has_fast_bf16", disen::has_fast_bf16);
   module.def("use_isa", disen::use_isa);
   module.def("load_cuda", disen::load_cuda);
   module.def("load_emulation", disen::load_emulation);

@@ -6,14 +6,21 @@
 namespace disen::DISEN_BACKEND {
 
 // 2^x for x from -127 to 127. Exactly 1 at 0, exactly 0 below -126.5, and NaN for NaN.
+// The coarse one errs by 1e-4, which is below bfloat16's rounding.
+template <bool kCoarse = false>
 DISEN_INLINE Vec exp2_in_range(Vec x) {
   constexpr float kRound = 12582912.0f + 127.0f;  // leaves round(x) + 127 in the low bits
   const Vec rounded = x + kRound;
   const Vec fraction = x - (rounded - kRound);
-  Vec power = fraction * 0.00132647352f + 0.00967151754f;
-  power = power * fraction + 0.0555073377f;
-  power = power * fraction + 0.24022242f;
-  power = power * fraction + 0.693146978f;
+  Vec power;
+  if constexpr (kCoarse) {
+    power = (fraction * 0.0550091019f + 0.24221098f) * fraction + 0.693282888f;
+  } else {
+    power = fraction * 0.00132647352f + 0.00967151754f;
+    power = power * fraction + 0.0555073377f;
+    power = power * fraction + 0.24022242f;
+    power = power * fraction + 0.693146978f;
+  }
   power = power * fraction + 1.0f;
   return power * (Vec)((Bits)rounded << 23);
 }

@@ -120,6 +120,16 @@ struct Normaliser {
   }
 };
 
+// For the first `count` lanes of sums [width, kBlock].
+inline void divide_by_totals(float* sums, int64_t width, int64_t count, const Normaliser& norm) {
+  for (int lane = 0; lane < count; lane += kLanes) {
+    const Vec inverse = 1.0f / load(norm.total + lane);
+    for (float* sum = sums + lane; sum < sums + width * kBlock; sum += kBlock) {
+      store(sum, load(sum) * inverse);
+    }
+  }
+}
+
 // Where a sweep works and what it leaves behind.
 struct Sweep {
   float* queries;  // [width, kBlock], the input
@@ -160,13 +170,7 @@ inline Normaliser sweep(Keys keys, int64_t count, float scale, bool cosines, con
     if (work.tops)
       __builtin_memcpy(work.tops + first / kKeyChunk * kBlock, norm.top, sizeof norm.top);
   }
-  for (int lane = 0; work.mean && lane < count; lane += kLanes) {
-    const Vec inverse = 1.0f / load(norm.total + lane);
-    for (int64_t column = 0; column < keys.width; ++column) {
-      float* mean = work.mean + column * kBlock + lane;
-      store(mean, load(mean) * inverse);
-    }
-  }
+  if (work.mean) divide_by_totals(work.mean, keys.width, count, norm);
   return norm;
 }
 

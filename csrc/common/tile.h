@@ -73,24 +73,26 @@ DISEN_INLINE void product(int64_t rows, int64_t depth, Scalars a, Vectors b, Epi
 }
 
 // The same over `columns` columns of b, a multiple of kLanes: epilogue(row, column, sum).
-template <int V = kAccumulators == 24 ? 4 : 2, class Epilogue>
+template <class Step = MultiplyAdd, int V = kAccumulators == 24 ? 4 : 2, class Epilogue>
 DISEN_INLINE void wide_product(int64_t rows, int64_t columns, int64_t depth, Scalars a, Vectors b,
                                Epilogue epilogue, int64_t column = 0) {
   for (; column + V * kLanes <= columns; column += V * kLanes) {
-    product<V>(rows, depth, a, {b.data + column, b.stride},
-               [&](int64_t row, int v, Vec sum)
-                   DISEN_LAMBDA { epilogue(row, column + v * kLanes, sum); });
+    product<V, Step>(rows, depth, a, {b.data + column, b.stride},
+                     [&](int64_t row, int v, Vec sum)
+                         DISEN_LAMBDA { epilogue(row, column + v * kLanes, sum); });
   }
-  if constexpr (V > 1) wide_product<V / 2>(rows, columns, depth, a, b, epilogue, column);
+  if constexpr (V > 1) wide_product<Step, V / 2>(rows, columns, depth, a, b, epilogue, column);
 }
 
 // out [rows, columns] += a @ b
+template <class Step = MultiplyAdd>
 DISEN_INLINE void add_product(int64_t rows, int64_t columns, int64_t depth, Scalars a, Vectors b,
                               float* out) {
-  wide_product(rows, columns, depth, a, b, [=](int64_t row, int64_t column, Vec sum) DISEN_LAMBDA {
-    float* to = out + row * columns + column;
-    store(to, load(to) + sum);
-  });
+  wide_product<Step>(rows, columns, depth, a, b,
+                     [=](int64_t row, int64_t column, Vec sum) DISEN_LAMBDA {
+                       float* to = out + row * columns + column;
+                       store(to, load(to) + sum);
+                     });
 }
 
 // to[column * to_stride + row] = from[row * from_stride + column]

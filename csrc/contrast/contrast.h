@@ -24,6 +24,7 @@ struct ContrastArgs {
   float* grad_anchor;
   float* grad_positive;
   float* grad_negative;
+  bool bf16;  // allows products in bfloat16
 };
 
 DISEN_SHARED float weight_of(const ContrastArgs& args, int64_t row) {

@@ -4,6 +4,7 @@
 // keeps that block's weights, and adds the negatives' gradient into a sum of its own.
 #include "common/softmax.h"
 #include "contrast/contrast.h"
+#include "contrast/contrast_bf16.h"
 
 namespace disen::DISEN_BACKEND {
 namespace {
@@ -33,9 +34,9 @@ void push_negatives(Keys keys, const float* anchors, int64_t count, const float*
   }
 }
 
-}  // namespace
-
-void run(Context& context, const ContrastArgs& args) {
+// `paired` is the negatives in bfloat16, or null for float32 products.
+void contrast(Context& context, const ContrastArgs& args, const HeadKeys& negatives,
+              const PairedKeys* paired) {
   const int64_t width = args.width, padded = round_up(width, kLanes), stride = args.heads * width;
   const int64_t panels = args.heads * ceil_div(args.rows, kPanel);
   const int64_t kept = args.grad_negative ? args.negatives : 0;
@@ -45,7 +46,6 @@ void run(Context& context, const ContrastArgs& args) {
   const PerWorker<> buffers(context, workers,
                             (2 * padded + chunks + larger(kept, kKeyChunk)) * kBlock);
   const PerWorker<> grad_negative(context, workers, kept * padded);
-  const HeadKeys negatives(context, args.negative, args.negatives, args.heads, width);
 
   for_shares(context, workers, panels, [&](int64_t first_panel, int64_t last_panel, int worker) {
     const FlushDenormals flush;
@@ -57,7 +57,8 @@ void run(Context& context, const ContrastArgs& args) {
       const Keys keys = negatives[head];
       const int64_t start = first * stride + head * width;
       to_lanes(args.anchor + start, stride, count, width, queries, kBlock);
-      const Normaliser norm = sweep(keys, count, scale, true, work);
+      const Normaliser norm =
+          paired ? paired->sweep(head, scale, work) : sweep(keys, count, scale, true, work);
       if (work.mean) transpose(mean, kBlock, width, count, args.grad_anchor + start, stride);
       float pull[kBlock];
       for (int64_t i = 0; i < count; ++i) {
@@ -71,6 +72,9 @@ void run(Context& context, const ContrastArgs& args) {
         scale_row(args.grad_anchor + at, args.grad_anchor + at, pull[i], width);
       }
       if (!kept) return;
+      if (paired)
+        return paired->push(args.anchor + start, count, pull, norm, work, queries,
+                            grad_negative[worker]);
       push_negatives(keys, args.anchor + start, count, pull, scale, norm, work, queries,
                      grad_negative[worker]);
     });
@@ -85,6 +89,18 @@ void run(Context& context, const ContrastArgs& args) {
         ? add_row(grad, args.anchor + row * width, pull, width)
         : scale_row(grad, args.anchor + row * width, pull, width);
   });
+}
+
+}  // namespace
+
+void run(Context& context, const ContrastArgs& args) {
+  const HeadKeys negatives(context, args.negative, args.negatives, args.heads, args.width);
+  // At a lower temperature, a cosine's rounding would also change its weight by a tenth.
+  const bool bounded = args.inverse_temperature * kLog2E <= kLargestBoundedScale;
+  if (!(args.bf16 && bounded && DotPairs::runs_here()))
+    return contrast(context, args, negatives, nullptr);
+  const PairedKeys paired(context, negatives, args.heads);
+  contrast(context, args, negatives, &paired);
 }
 
 }  // namespace disen::DISEN_BACKEND

@@ -2,15 +2,17 @@
 
 import contextlib
 import dataclasses
+import gc
 import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from disen_ops.api import selection
+from disen_ops import sharding
+from disen_ops.api import ranks, selection
 from disen_ops.api.recommender import Recommender
+from disen_ops.api.resources import checked_device, require_memory
 from disen_ops.api.tasks import TASKS, Task
 from disen_ops.data.loading import load_domains, load_split
 from disen_ops.data.options import DataOptions
@@ -43,6 +45,7 @@ def fit(
     overwrite: bool = False,
     callback: Callable[[Record], None] | None = None,
     progress: Progress | None = None,
+    rank: int | None = None,
     **settings: Any,
 ) -> Recommender:
     """Trains a model, keeps its best validation epoch, and compares it with the baselines.
@@ -54,6 +57,7 @@ def fit(
         out: a run folder, saved after each epoch.
         resume: continue the run in `out`, with its own settings. Only `epochs` may change.
         callback: called with each epoch's record.
+        rank: this process's, within `ranks.joined`; it needs `out`. Only rank 0 returns.
         settings: fields of the model's config and of `DataOptions`.
     """
     folder = None if out is None else RunFolder(out)
@@ -79,14 +83,16 @@ def fit(
         **stored.get("data_options", {}) | {k: v for k, v in settings.items() if k in _DATA_OPTIONS}
     )
     config_class = TASKS[model].config_class
+    if stored:  # a setting that is newer than the run has its default
+        stored["config"] = dataclasses.asdict(config_class(**stored["config"]))
     config = (
         config_class(**stored["config"]) if stored and not preset else config_class.preset(preset)
     )
     config = config.updated({k: v for k, v in settings.items() if k not in _DATA_OPTIONS})
-    where = _checked_device(device)
+    where = checked_device(device)
 
     split = _load(model, data, other, options, config, seed)
-    description = {
+    description: dict[str, Any] = {
         "model": model,
         "config": dataclasses.asdict(config),
         "seed": seed,
@@ -95,28 +101,64 @@ def fit(
     }
     if stored:
         _require_same_run(stored, description)
-    _require_memory(TASKS[model].peak_bytes(split, config), where)
-    task = _build(description, split, where)
-    trainer, progress = Trainer(task, config, seed), progress or Progress()
+    sharing = 1 if rank is None or where.type != "cpu" else int(os.environ["LOCAL_WORLD_SIZE"])
+    require_memory(sharing * TASKS[model].peak_bytes(split, config), where)
+    trainer = Trainer(task := _build(description, split, where), config, seed)
+    _ = task.samplers  # refuses data with nothing to rank, before a folder is touched
 
-    with folder.locked() if folder else contextlib.nullcontext():
+    with folder.locked() if folder and not rank else contextlib.nullcontext():
+        if folder and stored:
+            _restore(folder, trainer)
+        if rank is not None:
+            ranks.require_agreement(
+                data=description["data"]["fingerprint"],
+                settings=(model, config, seed),
+                checkpoint=trainer.history,
+            )
+        folder = None if rank else folder
         if folder:
-            _open_run(folder, trainer, description, split, resume=bool(stored), overwrite=overwrite)
-        progress.start(description, trainer)
-        while not trainer.finished:
-            record = trainer.run_epoch(progress.step)
-            if folder:
-                folder.write_tensors("checkpoint.safetensors", trainer.state(), trainer.history)
-                folder.write_log(trainer.history)
-            progress.epoch(record)
-            if callback:
-                callback(record)
-        trainer.keep_best()
-        recommender = Recommender(task, split, description, trainer.history, {})
-        recommender.metrics = _compare(recommender) | {"best_epoch": trainer.best_epoch}
+            folder.remove("metrics.json") if stored else folder.claim(overwrite=overwrite)
+            folder.write_description(description)
+            folder.write_data(split)
+        (progress := progress or Progress()).start(description, trainer)
+        if rank is None:
+            _train(trainer, folder, progress, callback)
+        else:
+            ranks.keep_share(task)
+            trainer.combine = sharding.average
+            del split
+            gc.collect()
+            with sharding.split_ops():
+                _train(trainer, folder, progress, callback)
+            if folder is None:
+                raise ranks.Finished
+            state, split = task.model.state_dict(), folder.read_data()
+            task = _build(description, split, where)
+            task.model.load_state_dict(state)
+        history, best_epoch = trainer.history, trainer.best_epoch
+        del trainer  # and Adam's state with it
+        recommender = Recommender(task, split, description, history, {})
+        recommender.metrics = _compare(recommender) | {"best_epoch": best_epoch}
         if folder:
             recommender.write_result(folder)
     return recommender
+
+
+def _train(
+    trainer: Trainer,
+    folder: RunFolder | None,
+    progress: Progress,
+    callback: Callable[[Record], None] | None,
+) -> None:
+    while not trainer.finished:
+        record = trainer.run_epoch(progress.step)
+        if folder:
+            folder.write_tensors("checkpoint.safetensors", trainer.state(), trainer.history)
+            folder.write_log(trainer.history)
+        progress.epoch(record)
+        if callback:
+            callback(record)
+    trainer.keep_best()
 
 
 def load(path: str | os.PathLike[str], *, device: str = "cpu") -> Recommender:
@@ -131,7 +173,7 @@ def load(path: str | os.PathLike[str], *, device: str = "cpu") -> Recommender:
         data = folder.read_data()
         if data.summary()["fingerprint"] != description["data"]["fingerprint"]:
             raise RunError(f"the data in {folder.path} is not what the run was trained on")
-        task = _build(description, data, _checked_device(device))
+        task = _build(description, data, checked_device(device))
         if folder.has("metrics.json"):
             metrics, (state, history) = (
                 folder.read_json("metrics.json"),
@@ -163,26 +205,13 @@ def _build(description: Mapping[str, Any], data: Split | CrossSplit, device: tor
         return kind(data, kind.config_class(**description["config"]), seed, device)
 
 
-def _open_run(
-    folder: RunFolder,
-    trainer: Trainer,
-    description: dict[str, Any],
-    data: Split | CrossSplit,
-    *,
-    resume: bool,
-    overwrite: bool,
-) -> None:
-    if not resume:
-        folder.claim(overwrite=overwrite)
-    elif folder.has("checkpoint.safetensors"):
+def _restore(folder: RunFolder, trainer: Trainer) -> None:
+    if folder.has("checkpoint.safetensors"):
         trainer.restore(*folder.read_tensors("checkpoint.safetensors"))
         if len(trainer.history) > trainer.schedule.epochs:
             raise RunError(f"{folder.path} has already trained {len(trainer.history)} epochs")
     elif folder.has("metrics.json") and folder.read_tensors("model.safetensors")[1]:
         raise RunError(f"{folder.path} has a trained model but no checkpoint to continue from")
-    folder.remove("metrics.json")
-    folder.write_description(description)
-    folder.write_data(data)
 
 
 def _require_same_run(stored: dict[str, Any], asked: dict[str, Any]) -> None:
@@ -193,31 +222,6 @@ def _require_same_run(stored: dict[str, Any], asked: dict[str, Any]) -> None:
     for name, value in essentials(asked).items():
         if (before := essentials(stored).get(name)) != value:
             raise RunError(f"cannot resume: {name} was {before}, and is now {value}")
-
-
-def _checked_device(name: str) -> torch.device:
-    try:
-        probe = torch.zeros(1, device=name)
-        probe.item()  # a meta tensor has no value
-        return probe.device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise ValueError(
-            f"cannot use the device {name!r}: {str(error).splitlines()[0][:120]}"
-        ) from None
-
-
-def _require_memory(needed: float, device: torch.device) -> None:
-    if device.type == "cuda":
-        total = torch.cuda.get_device_properties(device).total_memory
-    else:
-        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        with contextlib.suppress(OSError, ValueError):  # a container's limit
-            total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    if needed > total:
-        raise ValueError(
-            f"training would need about {needed / 1e9:,.1f} GB, but {device} has"
-            f" {total / 1e9:.1f} GB; lower dim, layers or batch_size, or filter the data"
-        )
 
 
 @torch.no_grad()

@@ -1,15 +1,18 @@
 """Each model joined to its data: batches for the trainer, and tables for scoring."""
 
 import abc
+import functools
 import math
 import statistics
+import warnings
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from disen_ops.api.target import ColdTarget, Target
+from disen_ops import info_nce
+from disen_ops.api.target import ColdTarget, Ranking, Target
 from disen_ops.data.sampling import EdgeSampler
 from disen_ops.data.split import CrossSplit, Split
 from disen_ops.evaluation.scorer import Factors
@@ -24,22 +27,40 @@ from disen_ops.models import (
     LightGCNConfig,
 )
 from disen_ops.models.config import Config
+from disen_ops.reference import Method
 from disen_ops.training.trainer import Record
+
+MOMENTS_ROWS, MOMENTS_TOLERANCE = 256, 0.25
 
 
 class Task(abc.ABC):
     config_class: ClassVar[type[Config]]
     model: nn.Module
-    targets: list[Target]
-    steps_per_epoch: int
 
     @abc.abstractmethod
     def __init__(self, data: Any, config: Any, seed: int, device: torch.device) -> None: ...
+
+    def _aim_at(self, targets: list[Target]) -> None:
+        self.targets = targets
+        self.names, self.criterion = [t.name for t in targets], targets[0].criterion
 
     @staticmethod
     @abc.abstractmethod
     def peak_bytes(data: Any, config: Any) -> float:
         """A low estimate of the memory that training takes, to refuse what cannot fit."""
+
+    @functools.cached_property
+    @abc.abstractmethod
+    def samplers(self) -> list[EdgeSampler]: ...
+
+    @functools.cached_property
+    def validations(self) -> list[Ranking]:
+        has_valid = "valid" in self.held_out_parts()
+        return [target.ranking("valid") for target in self.targets if has_valid]
+
+    @property
+    @abc.abstractmethod
+    def steps_per_epoch(self) -> int: ...
 
     @abc.abstractmethod
     def batches(self) -> Iterator[tuple[Any, ...]]: ...
@@ -60,32 +81,52 @@ class Task(abc.ABC):
 
     def by_domain(self, values: list[Any]) -> Any:
         """One target's value as it is, or several under their domains' names."""
-        if len(self.targets) == 1:
-            return values[0]
-        return {target.name: value for target, value in zip(self.targets, values, strict=True)}
+        return dict(zip(self.names, values, strict=True)) if self.names[1:] else values[0]
 
     def validate(self) -> Record:
-        if "valid" not in self.held_out_parts():
+        if not self.validations:
             return {}
-        pairs = zip(self.targets, self.scorers(), strict=True)
-        valid = [means(target.ranking("valid")(scorer)) for target, scorer in pairs]
-        score = statistics.mean(metrics[self.targets[0].criterion] for metrics in valid)
+        pairs = zip(self.validations, self.scorers(), strict=True)
+        valid = [means(ranking(scorer)) for ranking, scorer in pairs]
+        score = statistics.mean(metrics[self.criterion] for metrics in valid)
         return {"valid": self.by_domain(valid), "score": score}
 
 
-class LightGCNTask(Task):
-    config_class: ClassVar[type[Config]] = LightGCNConfig
-    model_class: ClassVar[Any] = LightGCN
+class OneDomainTask(Task):
+    model_class: ClassVar[Any]
     model: LightGCN | DCCF
 
     def __init__(self, data: Split, config: Config, seed: int, device: torch.device) -> None:
-        self.config = config
-        self.model = self.model_class(data.train, config).to(device)
-        self.targets = [Target(data, data, data, seed, device)]
-        self.sampler = EdgeSampler(data.train.to(device))
-        self.steps_per_epoch = config.batches_per_epoch or math.ceil(
-            self.sampler.num_edges / config.batch_size
-        )
+        self.config, self.model = config, self.model_class(data.train, config).to(device)
+        self._aim_at([Target(data, data, data, seed, device)])
+
+    @functools.cached_property
+    def samplers(self) -> list[EdgeSampler]:
+        return [EdgeSampler(target.split.train.to(target.device)) for target in self.targets]
+
+    @property
+    def steps_per_epoch(self) -> int:
+        one_pass = math.ceil(self.samplers[0].num_edges / self.config.batch_size)
+        return self.config.batches_per_epoch or one_pass
+
+    def pairs(self) -> Iterator[tuple[Tensor, Tensor]]:
+        sampler, size = self.samplers[0], self.config.batch_size
+        if not self.config.batches_per_epoch:
+            return sampler.one_pass(size)
+        return (sampler.by_edge(size) for _ in range(self.steps_per_epoch))
+
+    def batches(self) -> Iterator[tuple[Tensor, ...]]:
+        negatives = self.samplers[0].negatives
+        return ((users, items, negatives.sample(users)) for users, items in self.pairs())
+
+    def tables(self) -> list[dict[str, Tensor]]:
+        users, items = self.model.embeddings()
+        return [{"users": users, "items": items, "queries": users}]
+
+
+class LightGCNTask(OneDomainTask):
+    config_class = LightGCNConfig
+    model_class = LightGCN
 
     @staticmethod
     def peak_bytes(data: Split, config: LightGCNConfig) -> float:
@@ -93,22 +134,8 @@ class LightGCNTask(Task):
             data, config.dim, tables=12, edge_bytes=100, batch_rows=12 * config.batch_size
         )
 
-    def pairs(self) -> Iterator[tuple[Tensor, Tensor]]:
-        if not self.config.batches_per_epoch:
-            return self.sampler.one_pass(self.config.batch_size)
-        return (self.sampler.by_edge(self.config.batch_size) for _ in range(self.steps_per_epoch))
 
-    def batches(self) -> Iterator[tuple[Tensor, ...]]:
-        return (
-            (users, items, self.sampler.negatives.sample(users)) for users, items in self.pairs()
-        )
-
-    def tables(self) -> list[dict[str, Tensor]]:
-        users, items = self.model.embeddings()
-        return [{"users": users, "items": items, "queries": users}]
-
-
-class DCCFTask(LightGCNTask):
+class DCCFTask(OneDomainTask):
     config_class = DCCFConfig
     model_class = DCCF
     model: DCCF
@@ -123,7 +150,42 @@ class DCCFTask(LightGCNTask):
     def pairs(self) -> Iterator[tuple[Tensor, Tensor]]:
         if self.config.sampling == "edges":
             return super().pairs()
-        return (self.sampler.by_user(self.config.batch_size) for _ in range(self.steps_per_epoch))
+        size = self.config.batch_size
+        return (self.samplers[0].by_user(size) for _ in range(self.steps_per_epoch))
+
+    def validate(self) -> Record:
+        is_exact = self.config.contrast_method == "exact"
+        return super().validate() | ({} if is_exact else {"moments_error": self._moments_error()})
+
+    def _moments_error(self) -> dict[str, float]:
+        """The relative errors against the exact InfoNCE, on some anchors of a new batch."""
+        pairs = list(self.model.contrast_pairs(self.model.encode()[1], *next(self.pairs())))
+        found: dict[Method, list[list[Tensor]]] = {"exact": [], "moments": []}
+        for anchor, view in pairs:
+            rows = torch.randperm(len(view), device=view.device)[:MOMENTS_ROWS]
+            inputs = [t.detach().requires_grad_() for t in (anchor[rows], view[rows], view)]
+            for method, results in found.items():
+                with torch.enable_grad():
+                    losses = info_nce(
+                        *inputs,
+                        temperature=self.config.temperature,
+                        reduction="none",
+                        method=method,
+                    )
+                    grads = torch.autograd.grad(losses.sum(), inputs)
+                results.append([losses.detach(), torch.cat(grads).flatten()])
+        errors = {}
+        for place, name in enumerate(("loss", "gradient") if pairs else ()):
+            exact, rough = (torch.cat([r[place] for r in results]) for results in found.values())
+            errors[name] = ((rough - exact).norm() / exact.norm().clamp(min=1e-12)).item()
+        if errors.get("gradient", 0) > MOMENTS_TOLERANCE:
+            warnings.warn(
+                f"the moments' gradient is more than {MOMENTS_TOLERANCE:.0%} off InfoNCE's on"
+                " these embeddings; train with contrast_method=exact",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        return errors
 
 
 class DisCoTask(Task):
@@ -136,18 +198,27 @@ class DisCoTask(Task):
         self.config = config
         graphs, overlap = [domain.train for domain in data.domains], data.overlap()
         self.model = DisCo(graphs[0], graphs[1], overlap, config).to(device)
-        self.targets = [
-            ColdTarget(
-                data.direction(side), data.domains[1 - side], data.domains[side], seed, device
-            )
-            for side in (0, 1)
+        self._aim_at(
+            [
+                ColdTarget(data.direction(side), source, data.domains[side], seed, device)
+                for side, source in enumerate(reversed(data.domains))
+            ]
+        )
+        self._one_pass = math.ceil(max(graph.num_edges for graph in graphs) / config.batch_size)
+
+    @functools.cached_property
+    def samplers(self) -> list[EdgeSampler]:
+        """For each domain in turn: all of its users, and the overlapping ones."""
+        graphs = [target.domain.train.to(target.device) for target in self.targets]
+        return [
+            EdgeSampler(part)
+            for graph, ids in zip(graphs, self.model.overlap.T, strict=True)
+            for part in (graph, graph.select(ids))
         ]
-        self.samplers = [
-            (EdgeSampler(graph.to(device)), EdgeSampler(graph.select(ids).to(device)))
-            for graph, ids in zip(graphs, overlap.T, strict=True)
-        ]
-        edges = max(graph.num_edges for graph in graphs)
-        self.steps_per_epoch = config.batches_per_epoch or math.ceil(edges / config.batch_size)
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self.config.batches_per_epoch or self._one_pass
 
     @staticmethod
     def peak_bytes(data: CrossSplit, config: DisCoConfig) -> float:
@@ -172,7 +243,7 @@ class DisCoTask(Task):
 
     def batches(self) -> Iterator[tuple[DomainBatch, ...]]:
         for _ in range(self.steps_per_epoch):
-            yield tuple(self._batch(*samplers) for samplers in self.samplers)
+            yield self._batch(*self.samplers[:2]), self._batch(*self.samplers[2:])
 
     def after_step(self) -> None:
         self.model.after_step()

@@ -73,8 +73,9 @@ def show_results(model: str, metrics: dict[str, Any]) -> None:
 class TrainingDisplay(Progress):
     """A progress bar, and with `log` a line for each epoch."""
 
-    def __init__(self, *, log: bool = True) -> None:
+    def __init__(self, *, log: bool = True, quiet: bool = False) -> None:
         self.log, self.console = log, console(stderr=True)
+        self.console.quiet = quiet
         columns = (
             TextColumn("{task.description}"),
             BarColumn(),
@@ -109,6 +110,8 @@ class TrainingDisplay(Progress):
                 figures[f"valid {name}"] = value
         if "walk_diagonal" in record:
             figures["walk diagonal"] = record["walk_diagonal"]
+        for name, error in record.get("moments_error", {}).items():
+            figures[f"moments {name} error"] = error
         if self.log:
             text = "  ".join(f"{name} {value:.4f}" for name, value in figures.items())
             self.console.print(

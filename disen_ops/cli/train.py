@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import inspect
 import json
+import os
 import platform
 from collections.abc import Callable
 from pathlib import Path
@@ -44,6 +45,7 @@ _RUN_OPTIONS: dict[str, tuple[Any, Any, Any]] = {
         Option("--set", metavar="KEY=VALUE", help="Change a setting."),
         None,
     ),
+    "precision": (str | None, Option(help="fp32 (the default) or bf16."), None),
     "device": (str, Option(help="cpu or cuda."), "cpu"),
     "resume": (bool, Option("--resume", help="Continue the run in --out."), False),
     "overwrite": (bool, Option("--overwrite", help="Replace the run in --out."), False),
@@ -89,9 +91,8 @@ def _keep_freed_memory() -> None:
 def _train(
     model: str, *sources: str | None, changes: list[str] | None = None, **options: Any
 ) -> None:
-    from disen_ops.api.fitting import fit
+    from disen_ops.api import ranks
     from disen_ops.api.tasks import TASKS
-    from disen_ops.cli.display import TrainingDisplay, console, show_results
 
     config = TASKS[model].config_class
     for change in changes or ():
@@ -102,7 +103,17 @@ def _train(
             config().updated({name: value})  # raises, with the names that there are
         options[name] = value
     _keep_freed_memory()
-    display = TrainingDisplay()
+    if not ranks.launched():
+        return _fit(model, sources, options)
+    with ranks.joined(options.pop("device")) as device:
+        _fit(model, sources, options | {"device": device, "rank": int(os.environ["RANK"])})
+
+
+def _fit(model: str, sources: tuple[str | None, ...], options: dict[str, Any]) -> None:
+    from disen_ops.api.fitting import fit
+    from disen_ops.cli.display import TrainingDisplay, console, show_results
+
+    display = TrainingDisplay(quiet=bool(options.get("rank")))
     try:
         with display.bar:
             trained = fit(*sources, model=model, progress=display, **options)

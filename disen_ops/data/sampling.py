@@ -14,20 +14,35 @@ def _below(bounds: Tensor) -> Tensor:
     return torch.randint(2**62, bounds.shape, device=bounds.device) % bounds.clamp(min=1)
 
 
+class Column:
+    """A value for each edge, behind the two lookups that still work when ranks share it out."""
+
+    def __init__(self, values: Tensor) -> None:
+        self.values = values
+
+    def at(self, places: Tensor) -> Tensor:
+        return self.values[places].long()
+
+    def count_up_to(self, bounds: Tensor) -> Tensor:
+        """How many of the values, which must be sorted, are at most each bound."""
+        return torch.searchsorted(self.values, bounds, right=True)
+
+
 class NegativeSampler:
     """Uniform unseen items, with no rejection loop: the n-th unseen item is one binary search."""
 
     def __init__(self, seen: Graph) -> None:
         self.offsets, self.items = seen.offsets, seen.shape[1]
         self.unseen = self.items - seen.degrees()
-        rows, cols = seen.edges()
         # For each edge, how many unseen items come before it; then each user gets its own range.
-        cols -= torch.arange(len(cols), device=seen.device)
-        self.keys = cols.add_(seen.offsets[rows]).add_(rows, alpha=self.items)
+        starts = seen.offsets[:-1] + self.items * torch.arange(seen.shape[0], device=seen.device)
+        keys = starts.repeat_interleave(seen.degrees(), output_size=seen.num_edges)
+        places = torch.arange(seen.num_edges, dtype=torch.int32, device=seen.device)
+        self.keys = Column(keys.add_(places.neg_().add_(seen.cols)))
 
     def nth_unseen(self, users: Tensor, n: Tensor) -> Tensor:
         """Each user's n-th unseen item, from 0; or -1 where it has no more."""
-        passed = torch.searchsorted(self.keys, users * self.items + n, right=True)
+        passed = self.keys.count_up_to(users * self.items + n)
         return torch.where(n < self.unseen[users], n + passed - self.offsets[users], -1)
 
     def sample(self, users: Tensor) -> Tensor:
@@ -39,7 +54,8 @@ class EdgeSampler:
     """Interactions with negatives. A user who has every item has no negative, and is left out."""
 
     def __init__(self, graph: Graph) -> None:
-        self.graph, self.negatives = graph, NegativeSampler(graph)
+        self.offsets, self.items, self.device = graph.offsets, Column(graph.cols), graph.device
+        self.negatives = NegativeSampler(graph)
         degrees = graph.degrees() * (self.negatives.unseen > 0)
         self.users = degrees.nonzero()[:, 0]
         self.degrees = degrees[self.users]
@@ -50,19 +66,20 @@ class EdgeSampler:
 
     def one_pass(self, size: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Every edge once, shuffled, as batches of (users, items)."""
-        for numbers in torch.randperm(self.num_edges, device=self.graph.device).split(size):
-            yield self._edges(numbers)
+        order = torch.randperm(self.num_edges, dtype=torch.int32, device=self.device)
+        for numbers in order.split(size):
+            yield self._edges(numbers.long())
 
     def by_edge(self, size: int) -> tuple[Tensor, Tensor]:
-        return self._edges(torch.randint(self.num_edges, (size,), device=self.graph.device))
+        return self._edges(torch.randint(self.num_edges, (size,), device=self.device))
 
     def by_user(self, size: int) -> tuple[Tensor, Tensor]:
         """Uniform users, and one item of each."""
-        picks = torch.randint(len(self.users), (size,), device=self.graph.device)
+        picks = torch.randint(len(self.users), (size,), device=self.device)
         return self._edges(self.ends[picks] - 1 - _below(self.degrees[picks]))
 
     def distinct_users(self, most: int) -> Tensor:
-        return self.users[torch.randperm(len(self.users), device=self.graph.device)[:most]]
+        return self.users[torch.randperm(len(self.users), device=self.device)[:most]]
 
     def with_negatives(self, users: Tensor, items: Tensor, count: int) -> Tensor:
         """[B, 1 + count]: each item, then its user's negatives."""
@@ -73,6 +90,4 @@ class EdgeSampler:
     def _edges(self, numbers: Tensor) -> tuple[Tensor, Tensor]:
         picks = torch.searchsorted(self.ends, numbers, right=True)
         users = self.users[picks]
-        return users, self.graph.cols[
-            self.graph.offsets[users + 1] - self.ends[picks] + numbers
-        ].long()
+        return users, self.items.at(self.offsets[users + 1] - self.ends[picks] + numbers)

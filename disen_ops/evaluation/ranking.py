@@ -8,6 +8,8 @@ from torch import Tensor
 from disen_ops.evaluation.scorer import Scorer, best_items
 from disen_ops.graph import Graph
 
+_BLOCK_EDGES = 2**20  # of the users who are ranked at once: shuffling their items takes memory
+
 
 def discounts(places: Tensor) -> Tensor:
     """The gain of a hit at each place, counted from 0."""
@@ -18,20 +20,29 @@ class AllItemRanking:
     """Ranks all items but those `masked`, for each user who has a `held_out` item."""
 
     def __init__(self, held_out: Graph, masked: Graph, cutoffs: Sequence[int] = (20, 40)) -> None:
-        self.cutoffs, self.held_out = cutoffs, held_out
+        self.cutoffs, self.held_out, self.masked = cutoffs, held_out, masked
         self.users = held_out.degrees().nonzero()[:, 0]
         # Ties go to the lower id, and low ids are often popular: so ids are shuffled.
-        items = held_out.shape[1]
-        self.order = torch.randperm(items, generator=torch.Generator().manual_seed(0)).to(
-            masked.device
-        )
-        rows, edges = masked.row_edges(self.users)
-        cols = self.order.argsort()[masked.cols[edges]]
-        self.exclude = Graph.from_edges(rows, cols, (len(self.users), items))
+        order = torch.randperm(held_out.shape[1], generator=torch.Generator().manual_seed(0))
+        self.order = order.to(masked.device)
+        self.places = self.order.argsort()
+        block = masked.degrees()[self.users].cumsum(0) // _BLOCK_EDGES
+        self.blocks = self.users.tensor_split((block.diff().nonzero()[:, 0] + 1).tolist())
+        self._last_excluded: tuple[Tensor, Graph] | None = None
+
+    def _excluded(self, users: Tensor) -> Graph:
+        if self._last_excluded is None or self._last_excluded[0] is not users:
+            rows, edges = self.masked.row_edges(users)
+            cols = self.places.index_select(0, self.masked.cols.index_select(0, edges))
+            self._last_excluded = users, Graph.from_edges(rows, cols, (len(users), len(self.order)))
+        return self._last_excluded[1]
 
     def ranked(self, scorer: Scorer) -> Tensor:
         """[users, largest cut-off] items, with -1 where there are no more."""
-        ids = best_items(scorer, self.users, max(self.cutoffs), self.exclude, self.order)[1]
+        k = max(self.cutoffs)
+        ids = torch.cat(
+            [best_items(scorer, b, k, self._excluded(b), self.order)[1] for b in self.blocks]
+        )
         return self.order[ids].masked_fill_(ids < 0, -1)
 
     def hits(self, ranked: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from disen_ops.precision import loss_dtype
 _check = Checks("info_nce", anchor="B D", positive="B D", negatives="M D")
 
 
+@registry.wrappable
 def info_nce(
     anchor: Tensor,
     positive: Tensor,
@@ -17,6 +18,7 @@ def info_nce(
     *,
     temperature: float,
     reduction: reference.Reduction = "mean",
+    method: reference.Method = "exact",
 ) -> Tensor:
     """The InfoNCE loss on cosines (DCCF, Eq. 14).
 
@@ -29,6 +31,9 @@ def info_nce(
         negatives: [M, D], the whole denominator. Defaults to `positive`.
         reduction: "mean", "sum" or "none". The first two are faster, because their gradients are
             formed in the forward sweep. The mean of no rows is 0.
+        method: "exact"; or "moments", an approximation in O((B + M) D^2) for temperatures of 1
+            or more. With the unit negatives' mean and covariance, it takes the log-sum to be
+            `log M + a @ mean / t + a @ cov @ a / (2 t^2)`.
     """
     dtype = _check.tensors(anchor, positive, *(() if negatives is None else (negatives,)))
     _check.temperature("temperature", temperature)
@@ -36,9 +41,13 @@ def info_nce(
         raise _check.error(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
     if negatives is not None and negatives.shape[0] == 0 and anchor.shape[0] > 0:
         raise _check.error("negatives needs at least one row, but has 0")
-    if not native.serves(anchor, dtype):
+    if method not in ("exact", "moments"):
+        raise _check.error(f"method must be 'exact' or 'moments', not {method!r}")
+    if method == "moments" and temperature < 1:
+        raise _check.error(f"method 'moments' needs a temperature of 1 or more, not {temperature}")
+    if method == "moments" or not native.serves(anchor, dtype):
         return reference.info_nce(
-            anchor, positive, negatives, temperature=temperature, reduction=reduction
+            anchor, positive, negatives, temperature=temperature, reduction=reduction, method=method
         )
     loss: Tensor = _forward(
         anchor.float(),
@@ -46,6 +55,7 @@ def info_nce(
         None if negatives is None else negatives.float(),
         temperature,
         reduction,
+        native.uses_bf16(anchor),
         reduction != "none" and registry.wants_grad(anchor, positive, negatives),
         registry.wants_grad(positive if negatives is None else negatives),
     )[0]
@@ -65,6 +75,7 @@ def _fake(
     negatives: Any,
     temperature: float,
     reduction: str,
+    bf16: bool,
     *want: bool,
 ) -> tuple[Tensor, ...]:
     loss = anchor.new_empty(anchor.shape[:1] if reduction == "none" else ())
@@ -78,7 +89,7 @@ def _fake_backward(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    *tensors, ctx.temperature, ctx.reduction, has_grad, has_negative = inputs
+    *tensors, ctx.temperature, ctx.reduction, _, has_grad, has_negative = inputs
     ctx.want_negative = ctx.needs_input_grad[1 if tensors[2] is None else 2]
     ctx.formed = has_grad and ctx.reduction != "none" and (has_negative or not ctx.want_negative)
     ctx.save_for_backward(*(output[1:] if ctx.formed else tensors))

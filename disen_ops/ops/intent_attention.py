@@ -9,6 +9,7 @@ from disen_ops.ops.checks import Checks
 _check = Checks("intent_attention", x="N D", prototypes="D K")
 
 
+@registry.wrappable
 def intent_attention(x: Tensor, prototypes: Tensor) -> Tensor:
     """Each node's expected intent prototype (DCCF, Eq. 7-8).
 

@@ -43,8 +43,9 @@ def intra_domain_loss(
             affinity_temperature=affinity_temperature,
             alpha=alpha,
         )
-    settings = temperature, steps, affinity_temperature, alpha, registry.wants_grad(online)
-    loss: Tensor = _forward(online.float(), target.detach().float(), *settings)[0]
+    settings = temperature, steps, affinity_temperature, alpha
+    choices = native.uses_bf16(online), registry.wants_grad(online)
+    loss: Tensor = _forward(online.float(), target.detach().float(), *settings, *choices)[0]
     return loss.to(loss_dtype(online, dtype))
 
 

@@ -1,7 +1,8 @@
 """Gives the native ops their shapes and gradients."""
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec
 
 import torch
 from torch import Tensor
@@ -10,6 +11,20 @@ from disen_ops import native
 
 Gradients = tuple[Tensor | None, ...]
 Save = Callable[[Any, tuple[Any, ...], Any], None]
+P = ParamSpec("P")
+
+wrappers: dict[str, Callable[..., Tensor]] = {}
+"""By an op's name, what to call in its place, with the op and its arguments. See `sharding`."""
+
+
+def wrappable(op: Callable[P, Tensor]) -> Callable[P, Tensor]:
+    name = op.__name__
+
+    @functools.wraps(op)
+    def call(*args: P.args, **kwargs: P.kwargs) -> Tensor:
+        return wrappers[name](op, *args, **kwargs) if name in wrappers else op(*args, **kwargs)
+
+    return call
 
 
 def define(name: str, fake: Callable[..., Any]) -> Callable[..., Any]:

@@ -31,6 +31,8 @@ class Schedule(Protocol):
     def patience(self) -> int: ...
     @property
     def patience_steps(self) -> int: ...
+    @property
+    def precision(self) -> str: ...
 
 
 class Task(Protocol):
@@ -74,6 +76,8 @@ class Trainer:
         self.averages = [p.detach().clone() for p in self.parameters if schedule.averaging]
         self.history: list[Record] = []
         self.best: dict[str, Tensor] = {}
+        self.combine: Callable[[list[Tensor]], None] | None = None
+        """Turns this process's losses and gradients into those of the whole job, in place."""
 
     @property
     def best_epoch(self) -> int:
@@ -92,12 +96,22 @@ class Trainer:
         return is_stuck or len(self.history) >= schedule.epochs
 
     def step(self, batch: tuple[Any, ...]) -> dict[str, Tensor]:
-        terms: dict[str, Tensor] = self.task.model(*batch)
         self.optimizer.zero_grad()
-        torch.stack(list(terms.values())).sum().backward()
+        with self._precision():
+            terms: dict[str, Tensor] = self.task.model(*batch)
+        losses = torch.stack(list(terms.values()))
+        losses.sum().backward()
+        losses = losses.detach()
+        if self.combine:
+            self.combine([losses, *(p.grad for p in self.parameters if p.grad is not None)])
         self.optimizer.step()
         self.task.after_step()
-        return {name: term.detach() for name, term in terms.items()}
+        return dict(zip(terms, losses, strict=True))
+
+    def _precision(self) -> contextlib.AbstractContextManager[Any]:
+        if self.schedule.precision == "fp32":
+            return contextlib.nullcontext()
+        return torch.autocast(self.parameters[0].device.type, torch.bfloat16)
 
     def run_epoch(self, on_step: Callable[[], None] = lambda: None) -> Record:
         epoch, start, steps = len(self.history) + 1, time.perf_counter(), self.task.steps_per_epoch
