@@ -15,13 +15,14 @@ def pytest_addoption(parser):
 
 
 @pytest.fixture
-def race(benchmark):
+def race(benchmark, request):
     """Races a workload, and gives pytest-benchmark our own call for its tables and comparisons."""
 
-    def run(workload):
-        RESULTS.append(run_race(workload))
+    def run(workload, *, brief=False):
+        group = request.path.stem.removeprefix("test_")
+        RESULTS.append({"group": group, **run_race(workload, brief=brief)})
         benchmark.extra_info.update(RESULTS[-1])
-        benchmark.pedantic(workload.calls[OURS], rounds=3)
+        benchmark.pedantic(workload.calls[OURS], rounds=1 if brief else 3)
 
     return run
 

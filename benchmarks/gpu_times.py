@@ -30,7 +30,7 @@ def main():
     options = parser.parse_args()
     race.MAX_ROUNDS, race.SECONDS_EACH, deadline = 7, 1.0, time.monotonic() + options.seconds
     on_gpu = options.device == "cuda"
-    plan = {name: functools.partial(getattr(workloads, name), compiled=False) for name in OPS}
+    plan = {name: functools.partial(getattr(workloads, name), slow_rivals=True) for name in OPS}
     plan |= {"propagate_intents": workloads.propagate_intents, "topk": workloads.topk}
     plan["dccf_step"] = functools.partial(steps.dccf_step, graph="dccf_gowalla", paper_style=on_gpu)
     plan["disco_step"] = steps.disco_step

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 
 from disen_ops import Graph
 from disen_ops.data.cross_domain import read_cdrib
@@ -17,6 +18,11 @@ SIZES = {
     "dccf_gowalla": (50_821, 57_440, 1_172_425),
     "game": (25_025, 12_319, 155_036),
     "video": (19_457, 8_751, 156_091),
+}
+SHAPES = {
+    "small": (300, 500, 4_000),
+    "uniform": (20_000, 30_000, 500_000),
+    "hub": (1_000_000, 20_000, 200_000),
 }
 INTENTS = 16
 
@@ -38,8 +44,17 @@ def split(name):
     return Split(name, train, nothing, nothing, numbered(users), numbered(items))
 
 
+@functools.cache
 def interactions(name):
-    return split(name).train
+    """A data set's training graph, or one of the sweep's shapes."""
+    if name in SIZES:
+        return split(name).train
+    users, items, edges = SHAPES[name]
+    generator = torch.Generator().manual_seed(0)
+    rows, cols = (torch.randint(size, (edges,), generator=generator) for size in (users, items))
+    if name == "hub":  # every user has item 0
+        rows, cols = torch.cat([rows, torch.arange(users)]), F.pad(cols, (0, users))
+    return Graph.from_edges(rows, cols, (users, items)).binary()
 
 
 @functools.cache

@@ -15,6 +15,7 @@ import torch
 OURS = "disen_ops"
 TURN_SECONDS = 0.05  # a turn repeats a quick call, so that each is timed with a warm cache
 MAX_ROUNDS, MIN_ROUNDS, SECONDS_EACH = 15, 3, 4.0
+BRIEF_ROUNDS = 5
 SLOW_SECONDS = 8.0  # a call this slow is timed once
 
 
@@ -28,6 +29,8 @@ class Workload:
     flops: float | None = None
     """The matrix-product operations that our kernel performs."""
     device: str = "cpu"
+    streamed: float | None = None
+    """Where memory sets the speed: the bytes that a forward and a backward pass must touch."""
 
 
 def with_gradients(function, *variables):
@@ -84,12 +87,12 @@ def _check_agreement(workload):
             assert error < 2e-3, f"{workload.name}: result {place} of {name} is off by {error:.1e}"
 
 
-def race(workload):
+def race(workload, *, brief=False):
     """Each call's median time, quartiles and peak memory."""
     _check_agreement(workload)  # also compiles and warms up
     first = {name: _peak_megabytes(call, workload.device) for name, call in workload.calls.items()}
     times = {name: [seconds] * (seconds > SLOW_SECONDS) for name, (_, seconds) in first.items()}
-    for turn in range(MAX_ROUNDS):
+    for turn in range(BRIEF_ROUNDS if brief else MAX_ROUNDS):
         for name, call in workload.calls.items():
             seconds = min(times[name], default=first[name][1])
             if seconds > SLOW_SECONDS or (turn >= MIN_ROUNDS and turn * seconds > SECONDS_EACH):
@@ -110,5 +113,7 @@ def race(workload):
         "device": workload.device,
         "goal": workload.goal,
         "flops": workload.flops,
+        "streamed": workload.streamed,
+        "threads": torch.get_num_threads(),
         "calls": calls,
     }

@@ -17,23 +17,9 @@ OPS = [
 
 
 def test_propagate_forward(race):
-    race(workloads.propagate(backward=False, compiled=False))
+    race(workloads.propagate(backward=False, slow_rivals=True))
 
 
 @pytest.mark.parametrize("workload", OPS)
 def test_op(race, workload):
     race(workload())
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("intents", [1, 6])
-def test_sweep_of_intents(race, intents):
-    race(workloads.intent_aggregate(intents=intents, compiled=False))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("intents", [1, 6])
-@pytest.mark.parametrize("rows", [256, 1024, 4096])
-@pytest.mark.parametrize("workload", OPS[-3:], ids=lambda workload: workload.__name__)
-def test_sweep_of_batches(race, workload, rows, intents):
-    race(workload(rows=rows, intents=intents, compiled=False))

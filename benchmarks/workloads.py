@@ -15,6 +15,8 @@ from .rivals import expert_dense, expert_sparse, paper
 
 WALK = {"steps": 4, "alpha": 0.5}
 WALK_TEMPERATURE = 0.25  # on these inputs the walk's mean diagonal is below 0.5
+SMALL = 1000  # rows, up to which the paper's way may be the fastest, and so always runs
+GOWALLA = "lightgcn_gowalla"
 
 
 def variables(device, *shapes, scale=1.0):
@@ -22,17 +24,18 @@ def variables(device, *shapes, scale=1.0):
     return [(scale * torch.randn(shape)).to(device).requires_grad_() for shape in shapes]
 
 
-def contenders(op, inputs, *, graph=None, expert=None, compiled=True, backward=True, **settings):
-    """Ours, the paper's way eager and compiled, and expert torch, on the same inputs."""
+def contenders(op, inputs, *, graph=None, slow_rivals=True, backward=True, **settings):
+    """Ours and expert torch on the same inputs; and the paper's way, eager and compiled."""
     lead = () if graph is None else (graph,)
-    edges = () if graph is None else (graph.edges(), graph.weight)[: 1 + (op != "masked_propagate")]
     experts = expert_dense if graph is None else expert_sparse
     functions = {
         OURS: functools.partial(getattr(disen_ops, op), *lead),
-        "paper style": functools.partial(getattr(paper, op), *edges),
-        "expert torch": functools.partial(expert or getattr(experts, op), *lead),
+        "expert torch": functools.partial(getattr(experts, op), *lead),
     }
-    if compiled:
+    edges = () if graph is None else (graph.edges(), graph.weight)[: 1 + (op != "masked_propagate")]
+    if slow_rivals or len(inputs[0]) <= SMALL:
+        functions["paper style"] = functools.partial(getattr(paper, op), *edges)
+    if slow_rivals == "compiled":
         torch.compiler.reset()
         functions["compiled"] = functools.partial(
             torch.compile(getattr(paper, op), dynamic=False), *edges
@@ -50,104 +53,121 @@ def timed(function, inputs, backward=True, **settings):
     return with_gradients(lambda *_: function(*inputs, **settings), *learned)
 
 
-def adjacency(device):
-    return graphs.interactions("lightgcn_gowalla").bipartite().normalized().to(device)
+def adjacency(device, data=GOWALLA):
+    return graphs.interactions(data).bipartite().normalized().to(device)
 
 
-def propagate(device="cpu", dim=32, backward=True, compiled=True):
-    graph = adjacency(device)
+def _on(data):
+    return "" if data == GOWALLA else f", {data} graph"
+
+
+def propagate(device="cpu", dim=32, backward=True, data=GOWALLA, slow_rivals="compiled"):
+    graph = adjacency(device, data)
     inputs = variables(device, (graph.shape[0], dim))
-    calls = contenders("propagate", inputs, graph=graph, backward=backward, compiled=compiled)
+    calls = contenders("propagate", inputs, graph=graph, backward=backward, slow_rivals=slow_rivals)
     calls["torch CSR"] = timed(
         functools.partial(expert_sparse.propagate_csr, graph), inputs, backward
     )
-    if backward and find_spec("torch_geometric"):
+    if backward and slow_rivals and find_spec("torch_geometric"):
         from torch_geometric.nn import LGConv
 
         index, layer = torch.stack(graph.edges()[::-1]), LGConv(normalize=False)
         calls["PyG"] = timed(lambda x: layer(x, index, graph.weight), inputs)
-    name = f"propagate{'' if backward else ', forward'}, D {dim}"
-    return Workload(name, calls, 1, device=device)
+    name = f"propagate{'' if backward else ', forward'}, D {dim}{_on(data)}"
+    streamed = (1 + backward) * (2 * inputs[0].nbytes + 8 * graph.num_edges)
+    return Workload(name, calls, 1, None, device, streamed)
 
 
-def propagate_intents(device="cpu", intents=4, width=8):
-    graph = adjacency(device)
+def propagate_intents(device="cpu", intents=4, width=8, data=GOWALLA):
+    graph = adjacency(device, data)
     inputs = variables(device, (graph.shape[0], intents, width), (graph.num_edges, intents))
     calls = {
         OURS: timed(functools.partial(disen_ops.propagate, graph), inputs),
         "expert torch": timed(functools.partial(expert_sparse.propagate_intents, graph), inputs),
     }
-    return Workload(f"propagate per intent, K {intents}, d {width}", calls, 2, device=device)
+    name = f"propagate per intent, K {intents}, d {width}{_on(data)}"
+    streamed = 5 * inputs[0].nbytes + 3 * inputs[1].nbytes + 12 * graph.num_edges
+    return Workload(name, calls, 2, None, device, streamed)
 
 
-def masked_propagate(device="cpu", dim=32, compiled=True):
-    graph = adjacency(device)
+def masked_propagate(device="cpu", dim=32, data=GOWALLA, slow_rivals="compiled"):
+    graph = adjacency(device, data)
     inputs = variables(device, *[(graph.shape[0], dim)] * 2)
-    calls = contenders("masked_propagate", inputs, graph=graph, compiled=compiled)
-    return Workload(f"masked_propagate, D {dim}", calls, 2.5, device=device)
+    calls = contenders("masked_propagate", inputs, graph=graph, slow_rivals=slow_rivals)
+    streamed = 8 * inputs[0].nbytes + 16 * graph.num_edges
+    return Workload(f"masked_propagate, D {dim}{_on(data)}", calls, 2.5, None, device, streamed)
 
 
-def intent_aggregate(device="cpu", dim=128, intents=4, compiled=True):
-    graph = adjacency(device)
+def intent_aggregate(device="cpu", dim=128, intents=4, data=GOWALLA, slow_rivals="compiled"):
+    graph = adjacency(device, data)
     nodes, weights = graph.shape[0], (intents, dim, dim // intents)
     inputs = variables(device, (nodes, dim), weights, weights, scale=0.1)
-    calls = contenders("intent_aggregate", inputs, graph=graph, compiled=compiled)
+    calls = contenders("intent_aggregate", inputs, graph=graph, slow_rivals=slow_rivals)
     flops = 12 * nodes * inputs[1].numel()
-    return Workload(f"intent_aggregate, D {dim}, K {intents}", calls, 2.5, flops, device)
+    return Workload(f"intent_aggregate, D {dim}, K {intents}{_on(data)}", calls, 2.5, flops, device)
 
 
-def intent_attention(device="cpu", nodes=70_839, dim=32, intents=128, compiled=True):
+def intent_attention(device="cpu", nodes=70_839, dim=32, intents=128, slow_rivals="compiled"):
     inputs = variables(device, (nodes, dim), (dim, intents), scale=0.5)
-    calls = contenders("intent_attention", inputs, compiled=compiled)
+    calls = contenders("intent_attention", inputs, slow_rivals=slow_rivals)
     calls["SDPA"] = timed(expert_dense.intent_attention_sdpa, inputs)
     name = f"intent_attention, N {nodes}, D {dim}, K {intents}"
     return Workload(name, calls, 3, 14 * nodes * dim * intents, device)
 
 
-def info_nce(device="cpu", rows=8192, dim=32, compiled=True):
+def info_nce(device="cpu", rows=8192, dim=32, slow_rivals="compiled"):
     inputs = variables(device, (rows, dim), (rows, dim))
-    calls = contenders("info_nce", inputs, compiled=compiled, temperature=0.2)
+    calls = contenders("info_nce", inputs, slow_rivals=slow_rivals, temperature=0.2)
     return Workload(f"info_nce, B {rows}, D {dim}", calls, 3, 6 * rows * rows * dim, device)
 
 
-def affinity_walk(device="cpu", rows=1024, intents=4, compiled=True):
-    inputs = [reference.unit(*variables(device, (rows, intents, 32)))]
+def affinity_walk(device="cpu", rows=1024, intents=4, width=32, slow_rivals="compiled"):
+    inputs = [reference.unit(*variables(device, (rows, intents, width)))]
     settings = {"temperature": WALK_TEMPERATURE, **WALK}
-    calls = contenders("affinity_walk", inputs, backward=False, compiled=compiled, **settings)
-    flops = intents * rows * rows * (2 * rows + 32)  # half of two squarings and of the distances
-    return Workload(f"affinity_walk, forward, B {rows}, K {intents}", calls, 3, flops, device)
+    calls = contenders("affinity_walk", inputs, backward=False, slow_rivals=slow_rivals, **settings)
+    flops = intents * rows * rows * (2 * rows + width)  # half of two squarings and of the distances
+    return Workload(
+        f"affinity_walk, forward, B {rows}, K {intents}, d {width}", calls, 3, flops, device
+    )
 
 
-def intra_domain_loss(device="cpu", rows=1024, intents=4, compiled=True):
-    online, target = variables(device, *[(rows, intents, 32)] * 2)
+def intra_domain_loss(device="cpu", rows=1024, intents=4, width=32, slow_rivals="compiled"):
+    online, target = variables(device, *[(rows, intents, width)] * 2)
     settings = {"temperature": 0.2, "affinity_temperature": WALK_TEMPERATURE, **WALK}
     calls = contenders(
-        "intra_domain_loss", [online, target.detach()], compiled=compiled, **settings
+        "intra_domain_loss", [online, target.detach()], slow_rivals=slow_rivals, **settings
     )
-    flops = 13 * intents * rows * rows * 32  # six products, and half of the distances
-    return Workload(f"intra_domain_loss, B {rows}, K {intents}", calls, 2.5, flops, device)
+    flops = 13 * intents * rows * rows * width  # six products, and half of the distances
+    return Workload(
+        f"intra_domain_loss, B {rows}, K {intents}, d {width}", calls, 2.5, flops, device
+    )
 
 
-def inter_domain_loss(device="cpu", rows=1024, intents=4, compiled=True):
+def inter_domain_loss(device="cpu", rows=1024, intents=4, width=32, slow_rivals="compiled"):
     decoded, target, prior, walk = variables(
-        device, *[(rows, intents, 32)] * 2, (rows, intents), (rows, rows)
+        device, *[(rows, intents, width)] * 2, (rows, intents), (rows, rows)
     )
     log_prior = F.log_softmax(prior.detach(), dim=1).requires_grad_()
     inputs = [decoded, target.detach(), log_prior, walk.detach().softmax(dim=1)]
-    calls = contenders("inter_domain_loss", inputs, compiled=compiled, temperature=0.2)
-    flops = 4 * intents * rows * rows * 32
-    return Workload(f"inter_domain_loss, B {rows}, K {intents}", calls, 2.5, flops, device)
+    calls = contenders("inter_domain_loss", inputs, slow_rivals=slow_rivals, temperature=0.2)
+    flops = 4 * intents * rows * rows * width
+    return Workload(
+        f"inter_domain_loss, B {rows}, K {intents}, d {width}", calls, 2.5, flops, device
+    )
 
 
-def topk(device="cpu", queries=4096, items=40_981, dim=32, k=40):
+def topk(device="cpu", queries=4096, items=40_981, dim=32, k=40, slow_rivals=True):
     tables = [table.detach() for table in variables(device, (queries, dim), (items, dim))]
-    functions = {OURS: disen_ops.topk, "paper style": paper.topk, "expert torch": expert_dense.topk}
+    functions = {OURS: disen_ops.topk, "expert torch": expert_dense.topk}
+    if slow_rivals or queries <= SMALL:
+        functions["paper style"] = paper.topk
     calls = {name: lambda f=function: [f(*tables, k)[0]] for name, function in functions.items()}
     if device == "cpu" and find_spec("faiss") and find_spec("implicit"):
         import faiss
         from implicit.cpu.topk import topk as implicit_topk
         from threadpoolctl import ThreadpoolController
 
+        faiss.omp_set_num_threads(threads := torch.get_num_threads())
         query, item = (table.numpy() for table in tables)
         calls["faiss"] = lambda: [
             torch.from_numpy(faiss.knn(query, item, k, faiss.METRIC_INNER_PRODUCT)[0])
@@ -156,7 +176,7 @@ def topk(device="cpu", queries=4096, items=40_981, dim=32, k=40):
 
         def with_implicit():
             with blas.limit(limits=1):  # as its documentation asks: it has threads of its own
-                return [torch.from_numpy(implicit_topk(item, query, k)[1])]
+                return [torch.from_numpy(implicit_topk(item, query, k, num_threads=threads)[1])]
 
         calls["implicit"] = with_implicit
     name = f"topk, {queries} x {items}, D {dim}, k {k}"

@@ -9,6 +9,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from disen_ops import native
+
 MAX_SIZE = 2**31 - 1
 """The most rows, columns or edges of a graph: its indices are 32-bit."""
 
@@ -39,31 +41,16 @@ class Graph:
             shape: (number of rows, number of columns).
             weight: [E], stored as float32. A learned weight goes to `propagate` instead.
         """
-        return Graph.with_slots(rows, cols, shape, weight)[0]
+        return _merged(rows, cols, shape, weight)[0]
 
     @staticmethod
     def with_slots(
         rows: Any, cols: Any, shape: Sequence[int], weight: Any = None
     ) -> tuple[Graph, Tensor]:
         """`from_edges`, and the place in `edges()` of each edge that was given."""
-        height, width = _checked_shape(shape)
-        rows = _checked_ids("rows", rows, height)
-        cols = _checked_ids("cols", cols, width).to(rows.device)
-        _require(len(rows) == len(cols), f"rows has {len(rows)} ids but cols has {len(cols)}")
-        _require(len(rows) <= MAX_SIZE, f"{len(rows)} edges are more than the limit, {MAX_SIZE}")
-        keys, by_key = torch.add(cols, rows, alpha=width).sort(stable=True)
-        keys, slots, repeats = keys.unique_consecutive(return_inverse=True, return_counts=True)
-        slots = torch.empty_like(slots).scatter_(0, by_key, slots)
-        if weight is None:
-            weight = repeats.float()
-        else:
-            weight = _checked_weight(weight, len(rows)).to(rows.device)[by_key]
-            if len(keys) < len(rows):
-                weight = torch.segment_reduce(weight.double(), "sum", lengths=repeats).float()
-        del by_key, repeats
-        rows, cols = (keys // max(width, 1)).int(), (keys % max(width, 1)).int()
-        del keys
-        return _from_sorted(rows, cols, weight, height, width), slots
+        graph, sources, is_first = _merged(rows, cols, shape, weight)
+        slots = is_first.cumsum(0).sub_(1)
+        return graph, torch.empty_like(slots).index_copy_(0, sources.long(), slots)
 
     @staticmethod
     def from_scipy(matrix: Any) -> Graph:
@@ -162,31 +149,26 @@ class Graph:
 
     def reached(self, rows: Tensor) -> Tensor:
         """[columns], whether any of some rows has an edge there."""
-        found = torch.zeros(self.shape[1], dtype=torch.bool, device=self.device)
-        return found.index_fill_(0, self.cols.index_select(0, self.row_edges(rows)[1]).long(), True)
+        chosen = self.weight.new_zeros(self.shape[0]).index_fill_(0, rows, 1)
+        return self.binary().T @ chosen > 0
 
     def select(self, rows: Tensor) -> Graph:
         """The graph whose row i is this one's row `rows[i]`."""
-        owner, edges = self.row_edges(rows)
-        return _from_sorted(
-            owner.int(), self.cols[edges], self.weight[edges], len(rows), self.shape[1]
-        )
+        offsets = _starts(self.offsets[rows + 1] - self.offsets[rows])
+        return self._taken(offsets, self.row_edges(rows)[1])
 
     def filtered(self, keep: Tensor) -> Graph:
-        """The edges where `keep`, in the order of `edges()`, is true. Nothing is sorted again."""
-
-        def half(graph: Graph, kept: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            """The places that are kept, the new offsets, and each old edge's new place."""
-            before = torch.nn.functional.pad(kept.cumsum(0, dtype=torch.int32), (1, 0))
-            return kept.nonzero()[:, 0], before[graph.offsets].long(), before
-
-        places, offsets, renamed = half(self, keep)
-        t_places, t_offsets, t_renamed = half(self.T, keep.index_select(0, self.t_order))
-        return Graph(
-            *(offsets, self.cols[places], self.weight[places], t_renamed[self.order[places]]),
-            *(t_offsets, self.t_cols[t_places], self.t_weight[t_places]),
-            renamed[self.t_order[t_places]],
+        """The edges where `keep`, in the order of `edges()`, is true."""
+        _require(
+            keep.shape == self.cols.shape,
+            f"keep must have shape [{self.num_edges}], not {list(keep.shape)}",
         )
+        edges = keep.nonzero()[:, 0]
+        return self._taken(torch.searchsorted(edges, self.offsets), edges)
+
+    def _taken(self, offsets: Tensor, edges: Tensor) -> Graph:
+        cols, weight = self.cols.index_select(0, edges), self.weight.index_select(0, edges)
+        return _from_csr(offsets, cols, weight, self.shape[1])
 
     def to(self, device: torch.device | str | int) -> Graph:
         tensors = [getattr(self, field.name) for field in dataclasses.fields(self)]
@@ -222,10 +204,16 @@ class Graph:
         """ "sym" is `D_row^-1/2 A D_col^-1/2`, and "row" is `D_row^-1 A`. Empty rows stay zero."""
         _require(mode in ("sym", "row"), f"the normalisation must be 'sym' or 'row', not {mode!r}")
         power = -0.5 if mode == "sym" else -1.0
-        scale = self._degree_power(power).repeat_interleave(self.degrees())
+        by_row = self._degree_power(power)
+        scale = by_row.index_select(0, _edge_rows(self.offsets))
+        is_symmetric = mode == "sym" and self.cols is self.t_cols and self.weight is self.t_weight
         if mode == "sym":
-            scale *= self.T._degree_power(power).index_select(0, self.cols)
-        return self.with_weight(scale.mul_(self.weight))
+            by_column = by_row if is_symmetric else self.T._degree_power(power)
+            scale *= by_column.index_select(0, self.cols)
+        scale *= self.weight
+        if is_symmetric:
+            return dataclasses.replace(self, weight=scale, t_weight=scale)
+        return self.with_weight(scale)
 
     def _degree_power(self, power: float) -> Tensor:
         if self.num_edges == 0:
@@ -242,20 +230,61 @@ class Graph:
 torch.export.register_dataclass(Graph, serialized_type_name="disen_ops.Graph")
 
 
-def _from_sorted(rows: Tensor, cols: Tensor, weight: Tensor, height: int, width: int) -> Graph:
-    """A graph from distinct int32 edges, sorted by row and then column."""
-    t_order = cols.argsort(stable=True)
-    places = torch.arange(len(cols), dtype=torch.int32, device=cols.device)
-    order = torch.empty_like(places).scatter_(0, t_order, places)
-    offsets, t_offsets = _offsets(rows, height), _offsets(cols, width)
-    t_cols, t_weight = rows[t_order], _shared(weight[t_order], weight)
+def _merged(
+    rows: Any, cols: Any, shape: Sequence[int], weight: Any
+) -> tuple[Graph, Tensor, Tensor]:
+    """The graph; the given edges' sorted order; and, in that order, which are no repeats."""
+    height, width = _checked_shape(shape)
+    rows = _checked_ids("rows", rows, height)
+    cols = _checked_ids("cols", cols, width).to(rows.device)
+    _require(len(rows) == len(cols), f"rows has {len(rows)} ids but cols has {len(cols)}")
+    _require(len(rows) <= MAX_SIZE, f"{len(rows)} edges are more than the limit, {MAX_SIZE}")
+    sources = _sorted(cols, width)[1]
+    offsets, by_row = _sorted(rows.index_select(0, sources), height)[:2]
+    sources = sources.index_select(0, by_row)
+    del rows, by_row
+    cols = cols.index_select(0, sources)
+    if weight is not None:
+        weight = _checked_weight(weight, len(cols)).to(cols.device).index_select(0, sources)
+    is_first = cols.new_empty(len(cols) + 1, dtype=torch.bool)
+    torch.ne(cols[1:], cols[:-1], out=is_first[1:-1])
+    if is_first.index_fill_(0, offsets, True).count_nonzero() < len(is_first):
+        starts = is_first.nonzero()[:, 0]
+        offsets, cols = torch.searchsorted(starts, offsets), cols.index_select(0, starts[:-1])
+        if weight is None:
+            weight = starts.diff().float()
+        else:
+            weight = torch.segment_reduce(weight.double(), "sum", offsets=starts).float()
+        del starts
+    weight = torch.ones_like(cols, dtype=torch.float32) if weight is None else weight
+    return _from_csr(offsets, cols, weight, width), sources, is_first[:-1]
+
+
+def _from_csr(offsets: Tensor, cols: Tensor, weight: Tensor, width: int) -> Graph:
+    t_offsets, t_order, order = _sorted(cols, width)
+    t_cols = _edge_rows(offsets).index_select(0, t_order)
+    t_weight = _shared(weight.index_select(0, t_order), weight)
     if torch.equal(offsets, t_offsets) and torch.equal(cols, t_cols):
         return Graph(offsets, cols, weight, order, offsets, cols, t_weight, order)
-    return Graph(offsets, cols, weight, order, t_offsets, t_cols, t_weight, t_order.int())
+    return Graph(offsets, cols, weight, order, t_offsets, t_cols, t_weight, t_order)
 
 
-def _offsets(ids: Tensor, size: int) -> Tensor:
-    return torch.nn.functional.pad(torch.bincount(ids, minlength=size).cumsum(0), (1, 0))
+def _sorted(ids: Tensor, size: int) -> tuple[Tensor, ...]:
+    """A stable sort of int32 ids: where each id starts, the order, and the order's inverse."""
+    if ids.is_cpu and native.library is not None and not torch.compiler.is_compiling():
+        return tuple(torch.ops.disen.sort_ids(ids, size))
+    sources = ids.argsort(stable=True)
+    places = torch.arange(len(ids), dtype=torch.int32, device=ids.device)
+    places = torch.empty_like(places).scatter_(0, sources, places)
+    return _starts(torch.bincount(ids, minlength=size)), sources.int(), places
+
+
+def _starts(counts: Tensor) -> Tensor:
+    return torch.nn.functional.pad(counts.cumsum(0), (1, 0))
+
+
+def _edge_rows(offsets: Tensor) -> Tensor:
+    return torch.repeat_interleave(offsets.diff().int())
 
 
 def _shared(tensor: Tensor, twin: Tensor) -> Tensor:
@@ -282,13 +311,13 @@ def _checked_ids(name: str, values: Any, size: int) -> Tensor:
     ids = _as_tensor(values)
     _require(ids.dim() == 1, f"{name} must have one axis, but its shape is {list(ids.shape)}")
     if len(ids) == 0:
-        return ids.long()
+        return ids.int()
     whole = not (ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool)
     _require(whole, f"{name} must hold integers, not {ids.dtype}")
-    ids = ids.long()
+    ids = ids if ids.dtype == torch.int32 else ids.long()
     for end in map(int, ids.aminmax()):
         _require(0 <= end < size, f"{name} must lie in [0, {size}), but one is {end}")
-    return ids
+    return ids.int()
 
 
 def _checked_weight(values: Any, edges: int) -> Tensor:

@@ -89,8 +89,19 @@ def info_nce(
     reduction: Reduction = "mean",
     method: Method = "exact",
 ) -> Tensor:
-    anchor, positive = unit(anchor), unit(positive)
-    negatives = positive if negatives is None else unit(negatives)
+    units = [unit(view) for view in (anchor, positive, negatives) if view is not None]
+    return info_nce_of_units(units[0], units[1], units[-1], temperature, reduction, method)
+
+
+@full_precision(loss=True)
+def info_nce_of_units(
+    anchor: Tensor,
+    positive: Tensor,
+    negatives: Tensor,
+    temperature: float,
+    reduction: Reduction,
+    method: Method,
+) -> Tensor:
     if method == "exact":
         partition = (anchor @ negatives.T / temperature).logsumexp(dim=-1)
         losses = partition - (anchor * positive).sum(dim=-1) / temperature

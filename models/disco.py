@@ -13,7 +13,7 @@ from disen_ops import Graph, affinity_walk, intent_aggregate, inter_domain_loss,
 from disen_ops.functional import dropout, take_rows
 from disen_ops.models.config import Config, within
 from disen_ops.nn import GraphHolder
-from disen_ops.reference import unit
+from disen_ops.ops.unit import unit
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -65,9 +65,8 @@ def test_sampled_metrics_agree_with_trec_eval():
     )
     ranking = SampledRanking(held_out, seed=0, negatives=40)
     scores, relevant, rankings = scorer.scores(torch.arange(20)), {}, {}
-    for row, (user, item, negatives) in enumerate(
-        zip(*held_out.edges(), ranking.negatives.tolist(), strict=True)
-    ):
+    drawn = torch.cat(list(ranking.draws())[:-1]).tolist()
+    for row, (user, item, negatives) in enumerate(zip(*held_out.edges(), drawn, strict=True)):
         assert len(set(negatives)) == 40
         assert not held_out.to_scipy().toarray()[user, negatives].any()
         relevant[str(row)] = {str(item.item()): 1}
@@ -76,6 +75,15 @@ def test_sampled_metrics_agree_with_trec_eval():
     torch.testing.assert_close(
         torch.stack(list(ranking(scorer).values())), torch.tensor(expected, dtype=torch.float64)
     )
+
+
+def test_negatives_that_are_drawn_again_are_the_same(monkeypatch):
+    held_out = random_graph("uniform", 200, 90)
+    scorer = Factors(torch.randn(200, 2).round(), torch.randn(90, 2).round())
+    kept = SampledRanking(held_out, seed=3, negatives=40)(scorer)
+    monkeypatch.setattr("disen_ops.evaluation.sampled.KEPT_ROWS", 0)
+    again = SampledRanking(held_out, seed=3, negatives=40)
+    torch.testing.assert_close([again(scorer), again(scorer)], [kept, kept], rtol=0, atol=0)
 
 
 def test_equal_scores_give_chance(scorer_of):

@@ -1,5 +1,6 @@
 import copy
 import pickle
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import torch
 from hypothesis import given
 from torch.utils import _pytree
 
-from disen_ops import Graph
+from disen_ops import Graph, native
 
 from .parity import batches, patterns, random_graph, seeds, variable
 
@@ -118,3 +119,22 @@ def test_stands_in_for_a_sparse_tensor(product):
 def test_bad_edges(arguments, message):
     with pytest.raises(ValueError, match=message):
         Graph.from_edges(*arguments)
+
+
+@given(seeds, patterns)
+def test_the_native_sort_builds_what_torch_does(seed, pattern):
+    def built():
+        torch.manual_seed(seed)
+        graph = random_graph(pattern, 30, 30)
+        parts = graph, graph.filtered(graph.weight > 0.5), graph.select(torch.tensor([7, 0, 7]))
+        return [vars(part) for part in parts]
+
+    with mock.patch.object(native, "library", None):
+        expected = built()
+    torch.testing.assert_close(built(), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("bad", [-1, 3])
+def test_the_native_sort_checks_its_ids(bad):
+    with pytest.raises((ValueError, RuntimeError), match="out of range"):
+        torch.ops.disen.sort_ids(torch.tensor([0, bad], dtype=torch.int32), 3)

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,8 +13,16 @@ def test_parity(device, seed, rows, width, intents):
     assert_parity("intent_attention", device, x=variable(rows, width), prototypes=prototypes)
 
 
-def test_many_rows(device, threads):
-    assert_parity("intent_attention", device, x=variable(3_001, 32), prototypes=variable(32, 128))
+@pytest.mark.parametrize(("rows", "width"), [(3_001, 32), (1_021, 128)])
+def test_many_rows(device, threads, rows, width):
+    arguments = {"x": variable(rows, width), "prototypes": variable(width, 128)}
+    assert_parity("intent_attention", device, **arguments)
+
+
+def test_kept_probabilities_have_the_declared_shape():
+    torch.library.opcheck(
+        torch.ops.disen.intent_attention, (variable(50, 64), variable(64, 9), True)
+    )
 
 
 def test_large_logits(device):

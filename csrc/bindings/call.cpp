@@ -106,7 +106,21 @@ Selection Call::selection(const Optional& rows, int64_t available) {
 }
 
 Tensor Call::empty(const Shape& sizes, bool wanted, ScalarType type) const {
-  const Tensor tensor = torch::stable::new_empty(first_, wanted ? sizes : Shape{0}, type);
+  if (!wanted) return empty({0}, true, type);
+  Shape strides(sizes.size(), 1);
+  for (size_t axis = sizes.size(); axis > 1; --axis) {
+    strides[axis - 2] = strides[axis - 1] * std::max<int64_t>(sizes[axis - 1], 1);
+  }
+  // Not new_empty, which looks its operator up by name on every call.
+  using torch::stable::detail::from, torch::stable::detail::to;
+  int32_t device_type;
+  AtenTensorHandle handle;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(first_.get(), &device_type));
+  if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), to<int32_t>(from(type)),
+                               device_type, first_.get_device_index(), &handle)) {
+    throw std::runtime_error(op_ + (": out of memory for a tensor of shape " + describe(sizes)));
+  }
+  const Tensor tensor(handle);
   prefer_huge_pages(tensor);
   return tensor;
 }

@@ -1,8 +1,35 @@
-// torch.ops.disen: attention, the walk and top-k.
+// torch.ops.disen: unit vectors, attention, the walk and top-k.
+#include <torch/csrc/stable/ops.h>
+
 #include "bindings/call.h"
 
 namespace disen {
 namespace {
+
+// The sizes before the last axis, which must have values.
+Shape leading_sizes(const Call& call, const Tensor& v) {
+  call.require(v.dim() > 0 && v.sizes().back() > 0, "vectors cannot be empty");
+  return {v.sizes().begin(), v.sizes().end() - 1};
+}
+
+std::tuple<Tensor, Tensor> unit(Tensor v) {
+  Call call("unit", v);
+  const Shape sizes = call.shape(v, "v", v.dim());
+  const Tensor inverse_norm = call.empty(leading_sizes(call, v)), out = call.empty(sizes);
+  call.run(UnitArgs{inverse_norm.numel(), sizes.back(), call.input(v, "v", sizes), data(out),
+                    data(inverse_norm)});
+  return {out, inverse_norm};
+}
+
+Tensor unit_backward(Tensor grad, Tensor units, Tensor inverse_norm) {
+  Call call("unit_backward", grad);
+  const Shape sizes = call.shape(grad, "grad", grad.dim()), leading = leading_sizes(call, grad);
+  Tensor out = call.empty(sizes);
+  torch::stable::copy_(out, grad);
+  call.run(UnitBackwardArgs{inverse_norm.numel(), sizes.back(), call.input(units, "units", sizes),
+                            call.input(inverse_norm, "inverse_norm", leading), data(out)});
+  return out;
+}
 
 // [rows, width, intents]
 Shape attention_sizes(const Call& call, const Tensor& x, const Tensor& prototypes) {
@@ -11,25 +38,32 @@ Shape attention_sizes(const Call& call, const Tensor& x, const Tensor& prototype
   return {call.shape(x, "x", 2)[0], sizes[0], sizes[1]};
 }
 
-Tensor intent_attention(Tensor x, Tensor prototypes) {
+Shape kept_sizes(const Shape& sizes) {
+  return {ceil_div(sizes[0], kKeptRows), sizes[2] + 1, kKeptRows};
+}
+
+std::tuple<Tensor, Tensor> intent_attention(Tensor x, Tensor prototypes, bool keep) {
   Call call("intent_attention", x);
   const Shape sizes = attention_sizes(call, x, prototypes);
   const Shape nodes{sizes[0], sizes[1]}, intents{sizes[1], sizes[2]};
-  const Tensor out = call.empty(nodes);
+  const Tensor out = call.empty(nodes), kept = call.empty(kept_sizes(sizes), keep);
   call.run(IntentAttentionArgs{sizes[0], sizes[1], sizes[2], call.input(x, "x", nodes),
-                               call.input(prototypes, "prototypes", intents), data(out)});
-  return out;
+                               call.input(prototypes, "prototypes", intents), data(out),
+                               data(kept)});
+  return {out, kept};
 }
 
-std::tuple<Tensor, Tensor> intent_attention_backward(Tensor grad, Tensor x, Tensor prototypes) {
+std::tuple<Tensor, Tensor> intent_attention_backward(Tensor grad, Tensor x, Tensor prototypes,
+                                                     Optional kept) {
   Call call("intent_attention_backward", grad);
   const Shape sizes = attention_sizes(call, x, prototypes);
   const Shape nodes{sizes[0], sizes[1]}, intents{sizes[1], sizes[2]};
   const Tensor grad_x = call.empty(nodes), grad_prototypes = call.empty(intents);
-  call.run(IntentAttentionBackwardArgs{sizes[0], sizes[1], sizes[2], call.input(x, "x", nodes),
-                                       call.input(prototypes, "prototypes", intents),
-                                       call.input(grad, "grad", nodes), data(grad_x),
-                                       data(grad_prototypes)});
+  call.run(IntentAttentionBackwardArgs{
+      sizes[0], sizes[1], sizes[2], call.input(x, "x", nodes),
+      call.input(prototypes, "prototypes", intents),
+      kept ? call.input(*kept, "kept", kept_sizes(sizes)) : nullptr,
+      call.input(grad, "grad", nodes), data(grad_x), data(grad_prototypes)});
   return {grad_x, grad_prototypes};
 }
 
@@ -78,9 +112,11 @@ std::tuple<Tensor, Tensor> topk(Tensor queries, Tensor items, int64_t k, Optiona
 
 }  // namespace
 
-DISEN_OP(intent_attention, "(Tensor x, Tensor prototypes) -> Tensor")
+DISEN_OP(unit, "(Tensor v) -> (Tensor, Tensor)")
+DISEN_OP(unit_backward, "(Tensor grad, Tensor units, Tensor inverse_norm) -> Tensor")
+DISEN_OP(intent_attention, "(Tensor x, Tensor prototypes, bool keep) -> (Tensor, Tensor)")
 DISEN_OP(intent_attention_backward,
-         "(Tensor grad, Tensor x, Tensor prototypes) -> (Tensor, Tensor)")
+         "(Tensor grad, Tensor x, Tensor prototypes, Tensor? kept) -> (Tensor, Tensor)")
 DISEN_OP(affinity_walk,
          "(Tensor z, int steps, float temperature, float alpha, bool squared) -> Tensor")
 DISEN_OP(topk,

@@ -15,25 +15,26 @@ constexpr int kKeyChunk = 64;
 
 struct Keys {
   const float* data;
-  int64_t count, width;
+  int64_t count, width, stride;
 
   Keys slice(int64_t first, int64_t most) const {
-    return {data + first * width, smaller(most, count - first), width};
+    return {data + first * stride, smaller(most, count - first), width, stride};
   }
-  Scalars by_key() const { return {data, width, 1}; }
-  Scalars by_column() const { return {data, 1, width}; }
+  Scalars by_key() const { return {data, stride, 1}; }
+  Scalars by_column() const { return {data, 1, stride}; }
 };
 
 // Keys [count, heads, width] with each head's rows together, where they share the cache well.
 class HeadKeys {
  public:
   HeadKeys(Context& context, const float* keys, int64_t count, int64_t heads, int64_t width)
-      : first_{keys, count, width} {
-    if (heads == 1) return;
-    float* packed = scratch<float>(context, count * heads * width);
+      : first_{keys, count, width, spread_stride(width)} {
+    const int64_t stride = first_.stride;
+    if (heads == 1 && stride == width) return;
+    float* packed = scratch<float>(context, count * heads * stride);
     for_rows(context, count, heads * width, [=](int64_t row) {
       for (int64_t head = 0; head < heads; ++head) {
-        scale_row(packed + (head * count + row) * width, keys + (row * heads + head) * width, 1,
+        scale_row(packed + (head * count + row) * stride, keys + (row * heads + head) * width, 1,
                   width);
       }
     });
@@ -41,7 +42,9 @@ class HeadKeys {
   }
 
   Keys operator[](int64_t head) const {
-    return {first_.data + head * first_.count * first_.width, first_.count, first_.width};
+    Keys keys = first_;
+    keys.data += head * keys.count * keys.stride;
+    return keys;
   }
 
  private:
@@ -121,9 +124,9 @@ struct Normaliser {
 };
 
 // For the first `count` lanes of sums [width, kBlock].
-inline void divide_by_totals(float* sums, int64_t width, int64_t count, const Normaliser& norm) {
+inline void divide_by_totals(float* sums, int64_t width, int64_t count, const float* total) {
   for (int lane = 0; lane < count; lane += kLanes) {
-    const Vec inverse = 1.0f / load(norm.total + lane);
+    const Vec inverse = 1.0f / load(total + lane);
     for (float* sum = sums + lane; sum < sums + width * kBlock; sum += kBlock) {
       store(sum, load(sum) * inverse);
     }
@@ -170,7 +173,7 @@ inline Normaliser sweep(Keys keys, int64_t count, float scale, bool cosines, con
     if (work.tops)
       __builtin_memcpy(work.tops + first / kKeyChunk * kBlock, norm.top, sizeof norm.top);
   }
-  if (work.mean) divide_by_totals(work.mean, keys.width, count, norm);
+  if (work.mean) divide_by_totals(work.mean, keys.width, count, norm.total);
   return norm;
 }
 

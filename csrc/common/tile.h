@@ -33,6 +33,9 @@ struct Vectors {
   int64_t stride;
 };
 
+// A stride for rows that a tile reads down. A large power of two would crowd a few cache sets.
+DISEN_INLINE int64_t spread_stride(int64_t width) { return width % 128 ? width : width + 16; }
+
 struct MultiplyAdd {
   DISEN_INLINE Vec operator()(Vec sum, Vec a, Vec b) const { return sum + a * b; }
 };

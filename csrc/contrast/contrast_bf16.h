@@ -21,10 +21,13 @@ class PairedKeys {
     for_rows(context, heads * chunks_, kKeyChunk * width_, [&](int64_t task) {
       const int64_t head = task / chunks_, first = task % chunks_ * kKeyChunk;
       const Keys chunk = keys[head].slice(first, kKeyChunk);
-      pair_halves(chunk.data, chunk.count, width_, by_column_ + task * kHalfChunk * width_);
+      const int64_t depth = ceil_div(chunk.count, 2);
       for (int64_t key = 0; key < chunk.count; ++key) {
-        pair_halves(chunk.data + key * width_, width_, 1,
-                    by_key_ + (head * count_ + first + key) * half_);
+        const float* row = chunk.data + key * chunk.stride;
+        pair_halves(row, width_, 1, by_key_ + (head * count_ + first + key) * half_);
+        if (key >= depth) continue;
+        pair_up(row, row + depth * chunk.stride, width_, key + depth < chunk.count ? width_ : 0,
+                by_column_ + (task * kHalfChunk + key) * width_);
       }
     });
   }
@@ -55,7 +58,7 @@ class PairedKeys {
         mix(columns, depth, weights + lane, work.mean + lane);
       }
     }
-    if (work.mean) divide_by_totals(work.mean, width_, kBlock, norm);
+    if (work.mean) divide_by_totals(work.mean, width_, kBlock, norm.total);
     return norm;
   }
 

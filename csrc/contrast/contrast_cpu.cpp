@@ -9,10 +9,11 @@
 namespace disen::DISEN_BACKEND {
 namespace {
 
-// grad [keys, padded] += probabilities.T @ (pull * anchors). `scaled` is [kBlock, padded].
+// grad [keys, padded] += probabilities.T @ (pull * anchors). `scaled` has kBlock rows.
 void push_negatives(Keys keys, const float* anchors, int64_t count, const float* pull, float scale,
                     const Normaliser& norm, const Sweep& work, float* scaled, float* grad) {
   const int64_t width = keys.width, padded = round_up(width, kLanes);
+  const int64_t stride = spread_stride(padded);
   alignas(64) float factor[kBlock];
   for (int64_t first = 0; first < keys.count; first += kKeyChunk) {
     // A chunk's weights are under the maximum of its time, which soon stops changing.
@@ -25,11 +26,11 @@ void push_negatives(Keys keys, const float* anchors, int64_t count, const float*
       store(factor + lane, exp2((top - load(norm.top + lane)) * scale) / load(norm.total + lane));
       for (; changed; changed &= changed - 1) {
         const int i = lane + __builtin_ctz(changed);
-        pad_row(scaled + i * padded, anchors + i * width, factor[i] * pull[i], width);
+        pad_row(scaled + i * stride, anchors + i * width, factor[i] * pull[i], width);
       }
     }
     add_product(smaller(kKeyChunk, keys.count - first), padded, count,
-                {work.weights + first * kBlock, kBlock, 1}, {scaled, padded},
+                {work.weights + first * kBlock, kBlock, 1}, {scaled, stride},
                 grad + first * padded);
   }
 }
@@ -43,13 +44,14 @@ void contrast(Context& context, const ContrastArgs& args, const HeadKeys& negati
   const int64_t chunks = ceil_div(kept, kKeyChunk);
   const float scale = args.inverse_temperature * kLog2E;
   const int workers = workers_for(context, panels, 3.0 * args.rows * args.negatives * stride);
-  const PerWorker<> buffers(context, workers,
-                            (2 * padded + chunks + larger(kept, kKeyChunk)) * kBlock);
+  const PerWorker<> buffers(
+      context, workers,
+      (spread_stride(padded) + padded + chunks + larger(kept, kKeyChunk)) * kBlock);
   const PerWorker<> grad_negative(context, workers, kept * padded);
 
   for_shares(context, workers, panels, [&](int64_t first_panel, int64_t last_panel, int worker) {
     const FlushDenormals flush;
-    float *queries = buffers[worker], *mean = queries + padded * kBlock;
+    float *queries = buffers[worker], *mean = queries + spread_stride(padded) * kBlock;
     float *tops = mean + padded * kBlock, *weights = tops + chunks * kBlock;
     const Sweep work{queries, args.grad_anchor ? mean : nullptr, weights, kept ? tops : nullptr};
     if (kept) clear(grad_negative[worker], kept * padded);

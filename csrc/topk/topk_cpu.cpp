@@ -9,7 +9,7 @@
 namespace disen::DISEN_BACKEND {
 namespace {
 
-constexpr int64_t kItemChunk = 64;
+constexpr int64_t kItemChunk = 64, kItemsAhead = 16;
 
 DISEN_INLINE void exchange(Rank& a, Rank& b) {
   const Rank old = a;
@@ -89,6 +89,9 @@ class Block {
     Ints below;
     product<V>(chunk.count, chunk.width, chunk.by_key(), {queries + lane, kBlock},
                [&](int64_t item, int v, Vec score) DISEN_LAMBDA {
+                 if constexpr (V == 1) {  // so few queries wait on memory, not arithmetic
+                   prefetch(chunk.data + (item + kItemsAhead) * chunk.stride, chunk.width);
+                 }
                  store(scores + item * kWidth + v * kLanes, score);
                  const Ints fails = score <= load(bar_ + lane + v * kLanes);
                  below = v ? below & fails : fails;
@@ -140,7 +143,7 @@ void run(Context& context, const TopkArgs& args) {
   // With split items there are no more tasks than workers, and each task keeps its pools.
   const PerWorker<Rank> ranks(context, workers, smaller(kBlock, args.queries) * capacity);
   const PerWorker<Pool> pools(context, workers, kBlock);
-  const Keys items{args.item, args.items, width};
+  const Keys items{args.item, args.items, width, width};
 
   for_tasks(context, workers, blocks * splits, [&](int64_t task, int worker) {
     const int64_t first = task / splits * kBlock, split = task % splits;

@@ -12,7 +12,7 @@ import torch
 from disen_ops import sharding
 from disen_ops.api import ranks, selection
 from disen_ops.api.recommender import Recommender
-from disen_ops.api.resources import checked_device, require_memory
+from disen_ops.api.resources import checked_device, keeping_freed_memory, require_memory
 from disen_ops.api.tasks import TASKS, Task
 from disen_ops.data.loading import load_domains, load_split
 from disen_ops.data.options import DataOptions
@@ -144,6 +144,7 @@ def fit(
     return recommender
 
 
+@keeping_freed_memory()
 def _train(
     trainer: Trainer,
     folder: RunFolder | None,

@@ -1,7 +1,10 @@
-"""Whether this machine can take a job."""
+"""The device and the memory that a job takes."""
 
 import contextlib
+import ctypes
 import os
+import platform
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -30,3 +33,20 @@ def require_memory(needed: float, device: torch.device) -> None:
             f"training would need about {needed / 1e9:,.1f} GB, but {device} has"
             f" {total / 1e9:.1f} GB; lower dim, layers or batch_size, or filter the data"
         )
+
+
+@contextlib.contextmanager
+def keeping_freed_memory() -> Iterator[None]:
+    """glibc hands large blocks back to the system at once, and each step faults them in again."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
+    libc.malloc_trim(0)
+    libc.mallopt(mmap_threshold, 1 << 25)
+    libc.mallopt(trim_threshold, 1 << 29)
+    try:
+        yield
+    finally:
+        libc.mallopt(trim_threshold, 1 << 26)  # the two are now where glibc itself would move them
+        libc.malloc_trim(0)

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from disen_ops.api.results import Recommendations
 from disen_ops.api.target import Target
-from disen_ops.data.split import Split
-from disen_ops.evaluation.scorer import Factors, Scorer, best_items
+from disen_ops.data.split import PARTS, Split, union
+from disen_ops.evaluation.scorer import Factors, Scorer, best_items, in_blocks
 from disen_ops.graph import Graph
 from disen_ops.ops.propagate import propagate
 
@@ -25,9 +25,11 @@ class Audience:
     def numbers(self) -> dict[str, int]:
         return {user: number for number, user in enumerate(self.split.user_ids)}
 
-    @functools.cached_property
-    def seen(self) -> Graph:
-        return self.split.seen()
+    def seen(self, numbers: Tensor) -> Graph:
+        """A row for each user, of its items in any part. -1 has none."""
+        seen = union(*(self.split.part(part).select(numbers.clamp(min=0)) for part in PARTS))
+        is_known = numbers >= 0
+        return seen if is_known.all() else seen.filtered(is_known.repeat_interleave(seen.degrees()))
 
     def find(self, users: Sequence[str]) -> Tensor:
         """Each user's number, or -1."""
@@ -57,14 +59,14 @@ def serve(target: Target, routes: list[Route], users: list[str], k: int) -> Reco
         waiting = (taken < 0).nonzero()[:, 0]
         numbers = route.audience.find([users[row] for row in waiting.tolist()])
         is_open = ((numbers >= 0) & route.audience.has_history[numbers]) | route.anyone
-        rows, numbers = waiting[is_open], numbers[is_open]
-        if len(rows) == 0:
+        if not is_open.any():
             continue
-        seen = route.audience.seen.select(numbers.clamp(min=0))
-        if (numbers < 0).any():
-            seen = seen.filtered((numbers >= 0).repeat_interleave(seen.degrees()))
-        found = best_items(route.scorer, numbers.to(target.device), k, seen.to(target.device))
-        scores[rows], items[rows], taken[rows] = found[0].cpu(), found[1].cpu(), place
+        pairs = torch.stack([waiting, numbers], dim=1)[is_open]
+        for block in in_blocks(pairs, route.audience.split.train.degrees()[pairs[:, 1]]):
+            rows, numbers = block.unbind(1)
+            seen = route.audience.seen(numbers).to(target.device)
+            found = best_items(route.scorer, numbers.to(target.device), k, seen)
+            scores[rows], items[rows], taken[rows] = found[0].cpu(), found[1].cpu(), place
     sources = [routes[place].name for place in taken.tolist()]
     return Recommendations(
         target.name, users, sources, target.split.item_ids, items.numpy(), scores.numpy()

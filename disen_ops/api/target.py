@@ -88,6 +88,11 @@ class ColdTarget(Target):
     cutoffs = (10,)
     criterion = "hr@10"
 
+    @functools.cached_property
+    def _plain_rows(self) -> dict[str, Tensor]:
+        """By part, the held-out rows that have no twin."""
+        return {}
+
     def ranking_of(self, held_out: Graph, part: str, cutoffs: Sequence[int]) -> Ranking:
         return SampledRanking(held_out.to(self.device), self.seed, cutoffs)
 
@@ -100,8 +105,10 @@ class ColdTarget(Target):
             (sampled, ranking.users),
             ({f"all_items_{name}": value for name, value in whole(scorer).items()}, whole.users),
         ]
-        plain = ~twin_rows(self.source.train, self.split.train, held_out).to(self.device)
-        if plain.any():
+        if part not in self._plain_rows:
+            twins = twin_rows(self.source.train, self.split.train, held_out)
+            self._plain_rows[part] = ~twins.to(self.device)
+        if (plain := self._plain_rows[part]).any():
             kept = {f"no_twins_{name}": value[plain] for name, value in sampled.items()}
             views.append((kept, ranking.users[plain]))
         return views

@@ -1,12 +1,10 @@
 """`train` and `data`, which share the options for reading data."""
 
-import ctypes
 import dataclasses
 import functools
 import inspect
 import json
 import os
-import platform
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -80,14 +78,6 @@ def _with_options(*, run: bool) -> Callable[[Callable[..., None]], Callable[...,
     return decorate
 
 
-def _keep_freed_memory() -> None:
-    """glibc hands large blocks back to the system at once, and each step faults them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 29)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 25)
-
-
 def _train(
     model: str, *sources: str | None, changes: list[str] | None = None, **options: Any
 ) -> None:
@@ -102,7 +92,6 @@ def _train(
         if name not in {field.name for field in dataclasses.fields(config)}:
             config().updated({name: value})  # raises, with the names that there are
         options[name] = value
-    _keep_freed_memory()
     if not ranks.launched():
         return _fit(model, sources, options)
     with ranks.joined(options.pop("device")) as device:

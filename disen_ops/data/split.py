@@ -23,7 +23,8 @@ def union(*graphs: Graph) -> Graph:
     filled = [graph for graph in graphs if graph.num_edges]
     if len(filled) < 2:
         return (filled or graphs)[0].binary()
-    rows, cols = map(torch.cat, zip(*(graph.edges() for graph in filled), strict=True))
+    rows = torch.cat([torch.repeat_interleave(graph.degrees().int()) for graph in filled])
+    cols = torch.cat([graph.cols for graph in filled])
     return Graph.from_edges(rows, cols, graphs[0].shape).binary()
 
 

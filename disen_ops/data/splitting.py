@@ -13,14 +13,16 @@ _TRAIN, _VALID, _TEST = range(3)
 
 def split_events(name: str, events: Events, options: DataOptions, seed: int) -> Split:
     user_ids, item_ids = events.user_ids, events.item_ids
-    graph, slots = Graph.with_slots(events.users, events.items, (len(user_ids), len(item_ids)))
-    dropped = events.dropped | {"repeated": len(slots) - graph.num_edges}
-    times = events.times
-    if times is not None:  # an interaction happens when it first does
+    edges, times = (events.users, events.items, (len(user_ids), len(item_ids))), events.times
+    if times is None:
+        graph = Graph.from_edges(*edges)
+    else:  # an interaction happens when it first does
+        graph, slots = Graph.with_slots(*edges)
         times = times.new_full((graph.num_edges,), torch.inf).scatter_reduce_(
             0, slots, times, "amin"
         )
-    del slots
+        del slots
+    dropped = events.dropped | {"repeated": len(events.users) - graph.num_edges}
 
     if max(options.min_user_interactions, options.min_item_interactions) > 1:
         keep = _core(graph, options)

@@ -18,16 +18,19 @@ def tastes(users: int, intents: int, seed: int) -> Tensor:
     return torch.randint(intents, (users, 2), generator=torch.Generator().manual_seed(seed))
 
 
-def planted_graph(taste: Tensor, items: int, edges: int, intents: int, seed: int) -> Graph:
+def planted_graph(
+    taste: Tensor, items: int, edges: int, intents: int, seed: int, skew: float = 0.55
+) -> Graph:
     """Exactly `edges` interactions with heavy-tailed degrees. Item i has intent `i % intents`.
 
-    Six in ten follow a user's main intent, three its second, and one any.
+    Six in ten follow a user's main intent, three its second, and one any. An item's
+    chance is its rank within its intent, to the power of `-skew`.
     """
     users, generator = len(taste), torch.Generator().manual_seed(seed)
     if edges > users * items // 4:
         raise ValueError(f"{edges} edges are too many for {users} users and {items} items")
     activity = (0.9 * torch.randn(users, generator=generator)).exp()
-    popularity = (torch.arange(items // intents) + 1.0) ** -0.55
+    popularity = (torch.arange(items // intents) + 1.0) ** -skew
     popularity = popularity[torch.randperm(len(popularity), generator=generator)]
     keys = torch.zeros(0, dtype=torch.int64)
     while len(keys) < edges:

@@ -5,10 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from disen_ops.evaluation.scorer import Scorer, best_items
+from disen_ops.evaluation.scorer import Scorer, best_items, in_blocks
 from disen_ops.graph import Graph
-
-_BLOCK_EDGES = 2**20  # of the users who are ranked at once: shuffling their items takes memory
 
 
 def discounts(places: Tensor) -> Tensor:
@@ -26,8 +24,7 @@ class AllItemRanking:
         order = torch.randperm(held_out.shape[1], generator=torch.Generator().manual_seed(0))
         self.order = order.to(masked.device)
         self.places = self.order.argsort()
-        block = masked.degrees()[self.users].cumsum(0) // _BLOCK_EDGES
-        self.blocks = self.users.tensor_split((block.diff().nonzero()[:, 0] + 1).tolist())
+        self.blocks = in_blocks(self.users, masked.degrees()[self.users])
         self._last_excluded: tuple[Tensor, Graph] | None = None
 
     def _excluded(self, users: Tensor) -> Graph:

@@ -1,6 +1,6 @@
 """Hit rate and NDCG among sampled negatives, as in DisCo's paper."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -10,6 +10,10 @@ from disen_ops.data.sampling import NegativeSampler
 from disen_ops.evaluation.ranking import discounts
 from disen_ops.evaluation.scorer import USER_BATCH, Scorer
 from disen_ops.graph import Graph
+
+KEPT_ROWS = 2**16
+"""Negatives take 4 KB a row. Above this many rows, they are drawn again for each ranking."""
+_BLOCK = 4 * USER_BATCH
 
 
 class SampledRanking:
@@ -21,35 +25,35 @@ class SampledRanking:
     def __init__(
         self, held_out: Graph, seed: int, cutoffs: Sequence[int] = (10,), negatives: int = 999
     ) -> None:
-        self.cutoffs = cutoffs
+        self.cutoffs, self.seed, self.count = cutoffs, seed, negatives
         self.users, self.items = held_out.edges()
-        sampler, random = NegativeSampler(held_out), np.random.default_rng(seed)
-        picks = np.full((len(self.users), negatives), held_out.shape[1], np.int32)  # none: too high
-        for row, unseen in zip(picks, sampler.unseen[self.users].tolist(), strict=True):
-            row[:unseen] = random.choice(
-                unseen, min(unseen, negatives), replace=False, shuffle=False
-            )
-        parts = zip(self.users.split(1024), torch.from_numpy(picks).split(1024), strict=True)
-        self.negatives = torch.cat(
-            [sampler.nth_unseen(users[:, None], n.to(users)).int() for users, n in parts]
-        )
-        self.luck = torch.from_numpy(random.random(len(self.users))).to(held_out.device)
+        self.sampler = NegativeSampler(held_out)
+        self._kept = list(self.draws()) if len(self.users) <= KEPT_ROWS else None
+
+    def draws(self) -> Iterator[Tensor]:
+        """Each block's negatives, with -1 where a user has too few; and then each row's luck."""
+        sampler, random = self.sampler, np.random.default_rng(self.seed)
+        for users in self.users.split(_BLOCK):
+            picks = np.full((len(users), self.count), sampler.items)  # none: too high
+            for row, unseen in zip(picks, sampler.unseen[users].tolist(), strict=True):
+                row[:unseen] = random.choice(
+                    unseen, min(unseen, self.count), replace=False, shuffle=False
+                )
+            yield sampler.nth_unseen(users[:, None], torch.from_numpy(picks).to(users)).int()
+        yield torch.from_numpy(random.random(len(self.users))).to(self.users.device)
 
     @torch.no_grad()
     def __call__(self, scorer: Scorer) -> dict[str, Tensor]:
         """Each metric, for each held-out interaction."""
-        places = []
-        columns = self.users, self.items, self.negatives, self.luck
-        for users, items, negatives, luck in zip(
-            *(c.split(4 * USER_BATCH) for c in columns), strict=True
-        ):
+        counts, draws = [], iter(self._kept or self.draws())
+        for users, items in zip(self.users.split(_BLOCK), self.items.split(_BLOCK), strict=True):
             distinct, row = users.unique_consecutive(return_inverse=True)
-            scores = scorer.scores(distinct)
+            scores, negatives = scorer.scores(distinct), next(draws)
             own, others = scores[row, items][:, None], scores[row[:, None], negatives]
-            ahead = (~(others <= own) & (negatives >= 0)).sum(dim=1)  # a NaN loses
-            level = ((others == own) & (negatives >= 0)).sum(dim=1)
-            places.append(ahead + (luck * (level + 1)).long())
-        place = torch.cat(places)
+            rivals = torch.stack([~(others <= own), others == own])  # a NaN loses
+            counts.append((rivals & (negatives >= 0)).sum(dim=2))
+        ahead, level = torch.cat(counts, dim=1)
+        place = ahead + (next(draws) * (level + 1)).long()
         metrics = {}
         for k in self.cutoffs:
             metrics[f"hr@{k}"] = (place < k).double()

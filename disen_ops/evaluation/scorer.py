@@ -11,6 +11,7 @@ from disen_ops.ops.topk import topk
 
 USER_BATCH = 48
 """How many users' scores to hold at once: one block of the top-k kernel."""
+_BLOCK_EDGES = 2**20
 
 
 class Scorer(Protocol):
@@ -36,6 +37,12 @@ class Factors:
 
     def scores(self, users: Tensor) -> Tensor:
         return (self.items @ self.users[users].T).T
+
+
+def in_blocks(users: Tensor, edges: Tensor) -> list[Tensor]:
+    """Runs of users with about a million `edges` each, since a copy of all would double memory."""
+    block = edges.cumsum(0) // _BLOCK_EDGES
+    return list(users.tensor_split((block.diff().nonzero()[:, 0] + 1).tolist()))
 
 
 @torch.no_grad()

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from disen_ops.graph import Graph
 
+_BLOCK = 512  # items compared at once: the whole item-by-item product may not fit
+
 
 def twin_rows(source: Graph, target: Graph, held_out: Graph) -> Tensor:
     """For each edge of `held_out`, whether its user has a twin of its item in `source`.
@@ -16,16 +18,23 @@ def twin_rows(source: Graph, target: Graph, held_out: Graph) -> Tensor:
     """
     both = ((source.degrees() > 0) & (target.degrees() > 0)).nonzero()[:, 0]
     users, items = (ids.cpu().numpy() for ids in held_out.edges())
-    asked, column = np.unique(items, return_inverse=True)
-    ours, theirs = (
-        source.select(both).binary().to_scipy(),
-        target.select(both).binary().to_scipy()[:, asked],
-    )
-    shared = (ours.T @ theirs).tocoo()
-    either = ours.sum(axis=0)[shared.row] + theirs.sum(axis=0)[shared.col] - shared.data
-    is_twin = (shared.data >= 2) & (5 * shared.data >= 4 * either)
-    twins = scipy.sparse.csr_array((is_twin, (shared.col, shared.row)), shape=shared.shape[::-1])
-    twins.eliminate_zeros()
-    return torch.from_numpy(
-        source.binary().to_scipy()[users].multiply(twins[column]).sum(axis=1) > 0
-    )
+    ours, theirs = (graph.select(both).T.binary().to_scipy() for graph in (source, target))
+    our_sizes, their_sizes = np.diff(ours.indptr), np.diff(theirs.indptr)
+    asked = np.unique(items)
+    asked = asked[their_sizes[asked].argsort()]
+    pairs = [np.zeros((2, 0), int)]
+    for first in range(0, len(asked), _BLOCK):
+        block = asked[first : first + _BLOCK]
+        low, high = their_sizes[block[[0, -1]]]
+        alike = np.flatnonzero((5 * our_sizes >= 4 * low) & (4 * our_sizes <= 5 * high))
+        shared = (theirs[block] @ ours[alike].T).tocoo()
+        pair = np.stack([block[shared.row], alike[shared.col]])
+        either = their_sizes[pair[0]] + our_sizes[pair[1]] - shared.data
+        pairs.append(pair[:, (shared.data >= 2) & (5 * shared.data >= 4 * either)])
+    ends = np.concatenate(pairs, axis=1)
+    shape = target.shape[1], source.shape[1]
+    twins = scipy.sparse.csr_array((np.ones(ends.shape[1]), tuple(ends)), shape)
+    cold, row = np.unique(users, return_inverse=True)
+    owned = source.select(torch.from_numpy(cold)).binary().to_scipy() @ twins.T
+    found = owned[row, items.copy()]  # scipy cannot index with a tensor's memory
+    return torch.from_numpy(np.asarray(found) > 0)

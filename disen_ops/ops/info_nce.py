@@ -5,6 +5,7 @@ from torch import Tensor
 from disen_ops import native, reference
 from disen_ops.ops import registry
 from disen_ops.ops.checks import Checks
+from disen_ops.ops.unit import unit
 from disen_ops.precision import loss_dtype
 
 _check = Checks("info_nce", anchor="B D", positive="B D", negatives="M D")
@@ -45,10 +46,16 @@ def info_nce(
         raise _check.error(f"method must be 'exact' or 'moments', not {method!r}")
     if method == "moments" and temperature < 1:
         raise _check.error(f"method 'moments' needs a temperature of 1 or more, not {temperature}")
-    if method == "moments" or not native.serves(anchor, dtype):
+    if not native.serves(anchor, dtype):
         return reference.info_nce(
             anchor, positive, negatives, temperature=temperature, reduction=reduction, method=method
         )
+    if method == "moments":
+        units = [unit(view) for view in (anchor, positive, negatives) if view is not None]
+        rough = reference.info_nce_of_units(
+            units[0], units[1], units[-1], temperature, reduction, method
+        )
+        return rough.to(loss_dtype(anchor, dtype))
     loss: Tensor = _forward(
         anchor.float(),
         positive.float(),

@@ -7,13 +7,14 @@ from disen_ops.ops import registry
 from disen_ops.ops.checks import Checks
 
 _check = Checks("intent_attention", x="N D", prototypes="D K")
+_KEPT_ROWS = 48  # as in intent_attention.h
 
 
 @registry.wrappable
 def intent_attention(x: Tensor, prototypes: Tensor) -> Tensor:
     """Each node's expected intent prototype (DCCF, Eq. 7-8).
 
-    Computes this without storing the [N, K] probabilities::
+    Computes this, keeping the [N, K] probabilities only where they are no more than twice `x`::
 
         (x @ prototypes).softmax(dim=-1) @ prototypes.T
 
@@ -24,20 +25,25 @@ def intent_attention(x: Tensor, prototypes: Tensor) -> Tensor:
     dtype = _check.tensors(x, prototypes)
     if not native.serves(x, dtype):
         return reference.intent_attention(x, prototypes)
-    out: Tensor = _forward(x.float(), prototypes.float())
+    width, intents = prototypes.shape
+    is_wide = x.is_cpu and width >= 64 and intents <= 2 * width  # then reading beats recomputing
+    keep = is_wide and registry.wants_grad(x, prototypes)
+    out: Tensor = _forward(x.float(), prototypes.float(), keep)[0]
     return out.to(dtype)
 
 
-def _fake(x: Tensor, prototypes: Tensor) -> Tensor:
-    return x.new_empty(x.shape)
+def _fake(x: Tensor, prototypes: Tensor, keep: bool) -> tuple[Tensor, Tensor]:
+    kept = (x.shape[0] + _KEPT_ROWS - 1) // _KEPT_ROWS, prototypes.shape[1] + 1, _KEPT_ROWS
+    return x.new_empty(x.shape), x.new_empty(kept if keep else 0)
 
 
-def _fake_backward(grad: Tensor, x: Tensor, prototypes: Tensor) -> tuple[Tensor, Tensor]:
+def _fake_backward(grad: Tensor, x: Tensor, prototypes: Tensor, kept: Any) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape), x.new_empty(prototypes.shape)
 
 
-def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs)
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    x, prototypes, keep = inputs
+    ctx.save_for_backward(x, prototypes, output[1] if keep else None)
 
 
 def _gradients(ctx: Any, grad: Tensor) -> registry.Gradients:

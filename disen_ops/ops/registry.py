@@ -80,7 +80,8 @@ def define_differentiable(
     def call(*inputs: Any) -> Any:
         if torch.compiler.is_compiling():
             return op(*inputs)
-        return eager.apply(*inputs) if torch.is_grad_enabled() else compute(*inputs)
+        needs_graph = torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs)
+        return eager.apply(*inputs) if needs_graph else compute(*inputs)
 
     return call
 
