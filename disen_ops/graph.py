@@ -150,7 +150,7 @@ class Graph:
     def reached(self, rows: Tensor) -> Tensor:
         """[columns], whether any of some rows has an edge there."""
         chosen = self.weight.new_zeros(self.shape[0]).index_fill_(0, rows, 1)
-        return self.binary().T @ chosen > 0
+        return self.binary().T.__matmul__(chosen) > 0  # Dynamo cannot trace the operator
 
     def select(self, rows: Tensor) -> Graph:
         """The graph whose row i is this one's row `rows[i]`."""

@@ -1,6 +1,7 @@
 """Run by torchrun: one step of each model on the ranks, against the same step in one process."""
 
 import dataclasses
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -87,3 +88,4 @@ if __name__ == "__main__":
             ranks.require_agreement(settings=1, data=dist.get_rank() == 1)
         except ValueError as error:
             print(error)
+    assert not any("gloo" in name.read_text() for name in Path("/proc/self/task").glob("*/comm"))

@@ -54,7 +54,8 @@ def test_compiles_whole():
     assert_golden(model, torch.compile(model, fullgraph=True, backend="aot_eager"))
 
 
-def test_under_autocast_and_checkpointing():
+def test_under_autocast_and_checkpointing(monkeypatch):
+    monkeypatch.setattr("disen_ops.native.bf16_dots", False)  # those have their own tests
     model = loaded(DCCF(GRAPH, DCCFConfig.paper()))
     checkpointed = functools.partial(torch.utils.checkpoint.checkpoint, model, use_reentrant=False)
     assert_golden(model, torch.autocast("cpu", torch.bfloat16)(checkpointed))

@@ -95,7 +95,8 @@ def test_half_types_sum_in_float32(op, arguments, dtype):
 
 
 @pytest.mark.parametrize("module", [disen_ops, reference])
-def test_autocast_changes_nothing_but_a_loss_s_dtype(op, arguments, module):
+def test_without_bf16_dots_autocast_changes_only_a_loss_s_dtype(op, arguments, module, monkeypatch):
+    monkeypatch.setattr("disen_ops.native.bf16_dots", False)
     function = getattr(module, op)
     expected = first(function(**arguments))
     with torch.autocast("cpu", dtype=torch.bfloat16):

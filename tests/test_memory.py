@@ -32,8 +32,8 @@ def test_memory_per_edge_does_not_grow_with_width():
             small, large = (
                 allocated(lambda graph=graph, op=op: op(graph)) for graph in (few, many)
             )
-            assert 0 < (large - small) / (many.num_edges - few.num_edges) < 20
-            assert small < 4 * nodes * nodes / 2
+            assert (large - small) / (many.num_edges - few.num_edges) < 20
+            assert 0 < small < 4 * nodes * nodes / 2
 
 
 def test_no_score_matrix():

@@ -1,6 +1,7 @@
 """A training job under torchrun: joining it, and cutting a task down to one rank's share."""
 
 import contextlib
+import importlib
 import os
 import signal
 from collections.abc import Iterator
@@ -44,6 +45,9 @@ def joined(device: str) -> Iterator[str]:
     if on_gpu:
         torch.cuda.set_device(device)
     signal.signal(signal.SIGTERM, stop)  # how torchrun ends the others when a rank dies
+    # Adam imports this module, whose default arguments would keep the group's threads running
+    # into the interpreter's exit, where they abort it.
+    importlib.import_module("torch.distributed.nn")
     dist.init_process_group("nccl" if on_gpu else "gloo")
     try:
         yield device
