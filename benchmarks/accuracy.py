@@ -18,11 +18,9 @@ import torch
 from disen_ops.api.results import comparison
 
 from . import graphs, new_users
+from .markdown import ROOT, filled, table
 
-STORED, PAGE = (
-    Path(__file__).parent / "results/accuracy.jsonl",
-    Path(__file__).parents[1] / "docs/accuracy.md",
-)
+STORED, PAGE = ROOT / "benchmarks/results/accuracy.jsonl", ROOT / "docs/accuracy.md"
 FOLDERS = {
     "rlmrec-amazon": "rlmrec_amazon",
     "rlmrec-yelp": "rlmrec_yelp",
@@ -90,12 +88,6 @@ def train(name):
         "threads": torch.get_num_threads(),
         "metrics": metrics,
     }
-
-
-def table(header, rows):
-    return "\n".join(
-        f"| {' | '.join(map(str, row))} |" for row in [header, ["---"] * len(header), *rows]
-    )
 
 
 def figure(values, spread=False):
@@ -167,11 +159,7 @@ def page(results):
             ["Data", *methods], ([name, *(figure([by[m]]) for m in methods)] for name, by in new)
         ),
     }
-    return re.sub(
-        r"(<!-- (\w+) -->\n)(\|.*\n)*",
-        lambda found: f"{found[1]}{tables[found[2]]}\n",
-        PAGE.read_text(),
-    )
+    return filled(PAGE, tables)
 
 
 if __name__ == "__main__":

@@ -3,15 +3,15 @@ from pathlib import Path
 
 import pytest
 
-from . import table
+from . import stored, table
 from .race import OURS
 from .race import race as run_race
 
-RESULTS = []
+RESULTS = {}
 
 
 def pytest_addoption(parser):
-    parser.addoption("--results", type=Path, help="write the ratios and memory to this JSON file")
+    parser.addoption("--results", type=Path, help="add the times and memory to this JSON file")
 
 
 @pytest.fixture
@@ -20,8 +20,8 @@ def race(benchmark, request):
 
     def run(workload, *, brief=False):
         group = request.path.stem.removeprefix("test_")
-        RESULTS.append({"group": group, **run_race(workload, brief=brief)})
-        benchmark.extra_info.update(RESULTS[-1])
+        RESULTS[workload.name] = {"group": group, **run_race(workload, brief=brief)}
+        benchmark.extra_info.update(RESULTS[workload.name])
         benchmark.pedantic(workload.calls[OURS], rounds=1 if brief else 3)
 
     return run
@@ -31,8 +31,8 @@ def race(benchmark, request):
 def pytest_terminal_summary(terminalreporter, config):
     if not RESULTS:
         return
-    stored = {"machine": table.machine(), "results": RESULTS}
+    found = {"machine": table.machine(), **RESULTS}
     terminalreporter.section("against the rivals: forward and backward, medians")
-    terminalreporter.write_line(table.markdown(stored))
+    terminalreporter.write_line(table.markdown(found))
     if path := config.getoption("--results", None):
-        path.write_text(json.dumps(stored, indent=1) + "\n")
+        stored.write(path, (json.loads(path.read_text()) if path.exists() else {}) | found)

@@ -2,13 +2,12 @@
 
 import argparse
 import functools
-import json
 import sys
 import time
 import traceback
 from pathlib import Path
 
-from . import race, steps, table, workloads
+from . import race, steps, stored, table, workloads
 
 OPS = [
     "info_nce",
@@ -48,9 +47,9 @@ def main():
             results[name] = race.race(workload)
         except Exception:  # the other figures are still worth having
             failures[name] = traceback.format_exc()
-        stored = {"machine": machine, "results": list(results.values()), "failures": failures}
-        options.out.write_text(json.dumps(stored, indent=1) + "\n")
-    print(table.markdown(stored), *failures.values(), sep="\n")
+        found = {"machine": machine, **results}
+        stored.write(options.out, found)
+    print(table.markdown(found), *failures.values(), sep="\n")
     sys.exit(bool(failures))
 
 

@@ -1,4 +1,4 @@
-"""This processor's float32 limit: fused multiply-adds from registers, on torch's threads."""
+"""The machine's limits on torch's threads: float32 multiply-adds from registers, and copying."""
 
 import ctypes
 import functools
@@ -6,6 +6,7 @@ import os
 import subprocess
 import tempfile
 import time
+import timeit
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -31,7 +32,7 @@ float spin(float factor) {
 
 @functools.cache
 def peak_gflops():
-    lanes, threads = LANES[native.library.available_isas()[0]], torch.get_num_threads()
+    lanes, threads = LANES[native.library.current_isa()], torch.get_num_threads()
     with tempfile.TemporaryDirectory() as folder:
         flags = [
             "-O2",
@@ -60,3 +61,15 @@ def peak_gflops():
             list(pool.map(spin, [ctypes.c_float(0.5)] * threads))
             seconds.append(time.perf_counter() - start)
     return 2 * lanes * CHAINS * TURNS * threads / min(seconds) / 1e9
+
+
+@functools.cache
+def copy_gigabytes():
+    """Bytes read and written in a second, far past the cache."""
+    source, target = torch.ones(2, 2**26)
+    return (
+        2
+        * source.nbytes
+        / min(timeit.repeat(lambda: target.copy_(source), number=1, repeat=20))
+        / 1e9
+    )

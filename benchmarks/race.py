@@ -31,6 +31,8 @@ class Workload:
     device: str = "cpu"
     streamed: float | None = None
     """Where memory sets the speed: the bytes that a forward and a backward pass must touch."""
+    tolerance: float = 2e-3
+    """The relative error that counts as agreement."""
 
 
 def with_gradients(function, *variables):
@@ -84,7 +86,9 @@ def _check_agreement(workload):
             zip(call(), expected, strict=True) if name != OURS else ()
         ):
             error = (found - ours).norm() / ours.norm().clamp(min=1e-12)
-            assert error < 2e-3, f"{workload.name}: result {place} of {name} is off by {error:.1e}"
+            assert error < workload.tolerance, (
+                f"{workload.name}: result {place} of {name} is off by {error:.1e}"
+            )
 
 
 def race(workload, *, brief=False):

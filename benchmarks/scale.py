@@ -1,10 +1,8 @@
-"""Measures what docs/scale.md reports, into results/scale.json.
-
-python -m benchmarks.scale [PATTERN]    whole runs on generated graphs, each in a new process
-"""
+"""What docs/scale.md reports, into results/scale.json: `python -m benchmarks.scale [PATTERN]`."""
 
 import functools
 import json
+import os
 import re
 import statistics
 import subprocess
@@ -20,9 +18,11 @@ import disen_ops
 from disen_ops.api.fitting import Progress
 from disen_ops.data.synthetic import planted_graph, tastes
 
-STORED = Path(__file__).parent / "results/scale.json"
+from . import commands, stored
+
 USERS, ITEMS, EDGES = 138_000, 27_000, 20_000_000
-PLAN = [f"dccf {m}" for m in (1, 10, 20, 100)] + [f"disco {m}" for m in (1, 10, 100)]
+SIZES = {"dccf": (1, 10, 20, 100), "disco": (1, 10, 100)}  # in millions of edges
+RANKED = ["dccf paper lightgcn_gowalla", "dccf rlmrec lightgcn_gowalla", "disco paper game-video"]
 STEPS = 3
 
 
@@ -80,8 +80,7 @@ def peak_bytes():
     return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def measure(name):
-    model, edges = name.split()[0], int(name.split()[1]) * 10**6
+def in_a_new_process(model, edges):
     with tempfile.TemporaryDirectory() as folder:
         files = [f"{folder}/{side}.csv" for side in "ab"[: 1 + (model == "disco")]]
         write_table(files[0], edges // len(files))
@@ -91,11 +90,36 @@ def measure(name):
         return json.loads(subprocess.check_output(command))
 
 
+def whole_commands():
+    with tempfile.TemporaryDirectory() as folder:
+        write_table(events := f"{folder}/events.csv", EDGES)
+        run, brief = f"{folder}/run", ["--epochs=2", "--set=batches_per_epoch=10"]
+        return {
+            "train": commands.disen_ops("train", "dccf", events, "--out", run, *brief),
+            "evaluate": commands.disen_ops("evaluate", run),
+            "recommend --all": commands.disen_ops("recommend", run, "--all"),
+        }
+
+
+def on_two_ranks(case):
+    launch = [
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+    command = [sys.executable, "-m", *launch, "-m", "benchmarks.ranked_step", *case.split()]
+    local = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    return json.loads(subprocess.check_output(command, env=os.environ | local))
+
+
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--child"]:
         sys.exit(print(json.dumps(whole_run(*sys.argv[2:]))))
-    stored = json.loads(STORED.read_text()) if STORED.exists() else {}
-    for name in filter(re.compile("".join(sys.argv[1:])).search, PLAN):
-        stored[name] = {key: round(value, 3) for key, value in measure(name).items()}
-        STORED.write_text(json.dumps(stored, indent=1) + "\n")
-        print(name, stored[name], flush=True)
+    plan = {
+        f"run {model} {millions}": functools.partial(in_a_new_process, model, millions * 10**6)
+        for model, sizes in SIZES.items()
+        for millions in sizes
+    }
+    plan |= {f"ranks {case}": functools.partial(on_two_ranks, case) for case in RANKED}
+    stored.measure("scale", plan | {"commands": whole_commands})

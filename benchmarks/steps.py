@@ -12,6 +12,7 @@ import disen_ops
 from disen_ops.api.tasks import DCCFTask, DisCoTask
 from disen_ops.compat import torch_sparse as stand_in
 from disen_ops.models import DCCFConfig, DisCoConfig, dccf, disco
+from disen_ops.ops import registry
 from disen_ops.training.trainer import Trainer
 
 from . import graphs
@@ -35,6 +36,26 @@ def step_of(model, config, batch, patch=contextlib.nullcontext):
         return [*terms.values(), *(p.grad for _, p in learned)]
 
     return call
+
+
+def products(model, batch):
+    """The operations of a step's large matrix products, counted as in `workloads`."""
+    counts = {
+        "info_nce": lambda out, anchor, *_: 6 * len(anchor) * anchor.numel(),
+        "intent_attention": lambda out, x, prototypes: 14 * len(x) * prototypes.numel(),
+        "intent_aggregate": lambda out, graph, x, w, *_: (
+            (4 + 8 * out.requires_grad) * len(out) * w.numel()
+        ),
+    }
+    found = []
+
+    def counted(op, *arguments, **settings):
+        found.append(counts[op.__name__](out := op(*arguments, **settings), *arguments))
+        return out
+
+    with mock.patch.dict(registry.wrappers, dict.fromkeys(counts, counted)):
+        model(*batch)
+    return sum(found)
 
 
 def torch_sparse_or_plain():
@@ -68,7 +89,9 @@ def dccf_step(device="cpu", graph="lightgcn_gowalla", paper_style=True):
             propagate=expert_sparse.propagate,
             masked_propagate=expert_sparse.masked_propagate,
             intent_attention=expert_dense.intent_attention,
-            info_nce=expert_dense.info_nce,
+            info_nce=lambda *pair, temperature, method: expert_dense.info_nce(
+                *pair, temperature=temperature
+            ),
         )
 
     calls = {
@@ -79,7 +102,7 @@ def dccf_step(device="cpu", graph="lightgcn_gowalla", paper_style=True):
         calls["paper style"] = step_of(
             _authors(AuthorsDCCF, model, graph, torch_sparse_or_plain()[0], device), config, batch
         )
-    return Workload(f"DCCF step, paper preset, {graph}", calls, 3, device=device)
+    return Workload(f"DCCF step, paper preset, {graph}", calls, 3, products(model, batch), device)
 
 
 class WithOurMask(AuthorsDCCF):
@@ -135,4 +158,4 @@ def disco_step(device="cpu", **changes):
         "expert torch": step_of(copy.deepcopy(task.model), config, batch, expert),
     }
     name = f"DisCo step, paper preset, batch {config.batch_size}, K {config.intents}"
-    return Workload(name, calls, 3, device=device)
+    return Workload(name, calls, 3, products(task.model, batch), device)

@@ -1,4 +1,4 @@
-"""Results as Markdown. `python -m benchmarks.table RESULTS.json` prints stored ones again."""
+"""Races as Markdown. `python -m benchmarks.table RESULTS.json` prints stored ones again."""
 
 import json
 import os
@@ -11,80 +11,90 @@ import torch
 
 from disen_ops import native
 
-from .limit import peak_gflops
+from . import limit
+from .markdown import number, table
 from .race import OURS
 
 LIMIT_SHARE = 0.8  # of the processor's limit, at which a dense op also meets its goal
 
 
 def machine(device="cpu"):
-    info = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
-    return {
-        "processor": torch.cuda.get_device_name()
-        if device == "cuda"
-        else model[1]
-        if model
-        else platform.processor(),
-        "instruction set": native.library.current_isa(),
-        "threads": torch.get_num_threads(),
-        "torch": torch.__version__,
-        "graphs": "published" if "DISEN_OPS_DATA" in os.environ else "generated",
-        "limit in GFLOP/s": None if device == "cuda" else round(peak_gflops()),
-    }
+    if device == "cuda":
+        about = {"processor": torch.cuda.get_device_name()}
+    else:
+        info = Path("/proc/cpuinfo")
+        text = info.read_text() if info.exists() else ""
+        model = re.search(r"cpu family\s*: (.*)\n.*\nmodel name\s*: (.*)", text)
+        about = {
+            "processor": f"{model[2]}, family {model[1]}" if model else platform.processor(),
+            "instruction set": native.library.current_isa(),
+            "threads": torch.get_num_threads(),
+            "GFLOP/s": round(limit.peak_gflops()),
+            "GB/s": round(limit.copy_gigabytes()),
+        }
+    graphs = "published" if "DISEN_OPS_DATA" in os.environ else "generated"
+    return about | {"torch": torch.__version__, "graphs": graphs}
 
 
-def _number(value):
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+def ratios(result):
+    """How many times faster we are than each rival, the fastest rival first."""
+    calls = result["calls"]
+    rivals = sorted(set(calls) - {OURS}, key=lambda name: calls[name]["ms"])
+    return {name: calls[name]["ms"] / calls[OURS]["ms"] for name in rivals}
 
 
-def _row(result, limit):
-    ours, rivals = result["calls"][OURS], {n: c for n, c in result["calls"].items() if n != OURS}
-    best, *others = sorted(rivals, key=lambda name: rivals[name]["ms"])
-    ratio, goal = rivals[best]["ms"] / ours["ms"], result["goal"]
-    share = result["flops"] / ours["ms"] / 1e6 / limit if result["flops"] and limit else None
-    verdict = (
-        "met"
-        if goal and ratio >= goal
-        else "met by the limit"
-        if (share or 0) >= LIMIT_SHARE
-        else "missed"
-    )
+def fastest(result):
+    return next(iter(ratios(result).items()))
+
+
+def _of_the_limit(result, machine):
+    """Our share of the machine's limit, and that with its count as text."""
+    for count, rate, unit in (("flops", "GFLOP/s", "GFLOP"), ("streamed", "GB/s", "GB")):
+        if result[count] and rate in machine:
+            cores = result["threads"] / machine["threads"] if count == "flops" else 1
+            share = result[count] / result["calls"][OURS]["ms"] / 1e6 / (machine[rate] * cores)
+            return share, f"{share:.0%} ({number(result[count] / 1e9)} {unit})"
+    return 0, ""
+
+
+def verdict(result, machine):
+    if fastest(result)[1] >= result["goal"]:
+        return "met"
+    is_near = result["flops"] and _of_the_limit(result, machine)[0] >= LIMIT_SHARE
+    return "met by the limit" if is_near else "missed"
+
+
+def _row(result, machine):
+    calls, ((best, ratio), *others) = result["calls"], ratios(result).items()
+    ours = calls[OURS]
     return [
         result["name"],
-        f"{_number(ours['ms'])} ({'-'.join(map(_number, ours['quartiles_ms']))})",
-        f"{best}, {_number(rivals[best]['ms'])}",
+        f"{number(ours['ms'])} ({'-'.join(map(number, ours['quartiles_ms']))})",
+        f"{best}, {number(calls[best]['ms'])}",
         f"**{ratio:.2f}x**",
-        f"{goal:g}x: {verdict}" if goal else "",
-        f"{share:.0%} ({_number(result['flops'] / 1e9)})" if share else "",
-        f"{ours['peak_mb']:,.0f} / {rivals[best]['peak_mb']:,.0f}",
-        "; ".join(
-            f"{n} {rivals[n]['ms'] / ours['ms']:.1f}x ({rivals[n]['peak_mb']:,.0f} MB)"
-            for n in others
-        ),
+        f"{result['goal']:g}x: {verdict(result, machine)}" if result["goal"] else "",
+        _of_the_limit(result, machine)[1],
+        f"{ours['peak_mb']:,.0f} / {calls[best]['peak_mb']:,.0f}",
+        "; ".join(f"{n} {times:.1f}x ({calls[n]['peak_mb']:,.0f} MB)" for n, times in others),
     ]
+
+
+def races(stored):
+    return [result for name, result in stored.items() if name != "machine"]
+
+
+def rows(results, machine):
+    header = ["Work", "Ours, ms (quartiles)", "Fastest rival, ms", "Ratio", "Goal"]
+    header += ["Of the limit", "Peak MB, ours / rival", "Other rivals"]
+    return table(header, (_row(result, machine) for result in results))
+
+
+def machines(*each):
+    return table([key[0].upper() + key[1:] for key in each[0]], (m.values() for m in each))
 
 
 def markdown(stored):
-    header = [
-        "Work",
-        "Ours, ms (quartiles)",
-        "Fastest rival, ms",
-        "Ratio",
-        "Goal",
-        "Of the limit (GFLOP)",
-        "Peak MB, ours / rival",
-        "Other rivals",
-    ]
-    rows = [
-        header,
-        ["---"] * len(header),
-        *(_row(r, stored["machine"]["limit in GFLOP/s"]) for r in stored["results"]),
-    ]
-    about = "; ".join(f"{name}: {value}" for name, value in stored["machine"].items() if value)
-    return "\n".join(
-        [f"{about[0].upper()}{about[1:]}.", "", *(f"| {' | '.join(row)} |" for row in rows)]
-    )
+    return f"{machines(stored['machine'])}\n\n{rows(races(stored), stored['machine'])}"
 
 
 if __name__ == "__main__":

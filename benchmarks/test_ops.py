@@ -1,5 +1,7 @@
 import pytest
 
+from disen_ops import native
+
 from . import workloads
 
 OPS = [
@@ -23,3 +25,13 @@ def test_propagate_forward(race):
 @pytest.mark.parametrize("workload", OPS)
 def test_op(race, workload):
     race(workload())
+
+
+def test_bf16(race):
+    if not (native.bf16_dots and native.library.current_isa() == "avx512"):
+        pytest.skip("no quick bfloat16 dot instruction")
+    race(workloads.info_nce_bf16())
+
+
+def test_moments(race):
+    race(workloads.info_nce_moments())

@@ -1,6 +1,14 @@
 import pytest
 
+from disen_ops.api.resources import keeping_freed_memory
+
 from . import steps
+
+
+@pytest.fixture(autouse=True)
+def as_in_training():
+    with keeping_freed_memory():
+        yield
 
 
 def test_dccf_step(race):

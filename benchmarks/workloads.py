@@ -121,6 +121,28 @@ def info_nce(device="cpu", rows=8192, dim=32, slow_rivals="compiled"):
     return Workload(f"info_nce, B {rows}, D {dim}", calls, 3, 6 * rows * rows * dim, device)
 
 
+def info_nce_bf16(rows=8192, dim=32):
+    inputs = variables("cpu", (rows, dim), (rows, dim))
+    functions = {
+        OURS: torch.autocast("cpu", torch.bfloat16)(disen_ops.info_nce),
+        "our float32": disen_ops.info_nce,
+        "expert torch in bfloat16": functools.partial(expert_dense.info_nce, bf16=True),
+    }
+    calls = {name: timed(f, inputs, temperature=0.2) for name, f in functions.items()}
+    return Workload(f"info_nce in bfloat16, B {rows}, D {dim}", calls, 1.5, tolerance=0.01)
+
+
+def info_nce_moments(rows=8192, dim=32):
+    inputs = variables("cpu", (rows, dim), (rows, dim))
+    functions = {
+        OURS: functools.partial(disen_ops.info_nce, method="moments"),
+        "our exact": disen_ops.info_nce,
+        "plain torch": functools.partial(reference.info_nce, method="moments"),
+    }
+    calls = {name: timed(f, inputs, temperature=1.0) for name, f in functions.items()}
+    return Workload(f"info_nce by moments, B {rows}, D {dim}", calls, None, tolerance=0.01)
+
+
 def affinity_walk(device="cpu", rows=1024, intents=4, width=32, slow_rivals="compiled"):
     inputs = [reference.unit(*variables(device, (rows, intents, width)))]
     settings = {"temperature": WALK_TEMPERATURE, **WALK}

@@ -53,17 +53,22 @@ class _IntentAttention(Function):
 intent_attention = _IntentAttention.apply
 
 
-def info_nce(anchor, positive, *, temperature):
+def info_nce(anchor, positive, *, temperature, bf16=False):
     """Cosines are bounded, so this takes exp with no maximum: sound above temperature 0.02."""
 
     def sweep(a, p):
         scaled, total, pull = a / temperature, a.new_empty(len(a), 1), 1 / (len(a) * temperature)
         grad_a, grad_p = torch.empty_like(a), -a
+        queries, keys = (t.bfloat16() if bf16 else t for t in (scaled, p))
         for rows in _blocks(len(a), a, 200):
-            weights = (scaled[rows] @ p.T).exp_()
-            torch.sum(weights, dim=1, keepdim=True, out=total[rows])
-            torch.mm(weights, p, out=grad_a[rows])
-            grad_p.addmm_(weights.T, a[rows] / total[rows])
+            weights = (queries[rows] @ keys.T).exp_()
+            if bf16:  # a product cannot write to float32
+                total[rows], grad_a[rows] = weights.sum(dim=1, keepdim=True), weights @ keys
+                grad_p += ((a[rows] / total[rows]).bfloat16().T @ weights).T
+            else:
+                torch.sum(weights, dim=1, keepdim=True, out=total[rows])
+                torch.mm(weights, p, out=grad_a[rows])
+                grad_p.addmm_(weights.T, a[rows] / total[rows])
         loss = total.log().mean() - (scaled * p).sum() / len(a)
         return loss, grad_a.div_(total).sub_(p).mul_(pull), grad_p.mul_(pull)
 

@@ -1,0 +1,90 @@
+"""Whole epochs and commands, into results/whole.json: `python -m benchmarks.whole [PATTERN]`."""
+
+import collections
+import functools
+import statistics
+import tempfile
+import time
+from unittest import mock
+
+import pandas as pd
+import torch
+
+import disen_ops
+from disen_ops.api.resources import keeping_freed_memory
+from disen_ops.api.tasks import TASKS
+from disen_ops.training.trainer import Trainer
+
+from . import commands, graphs, stored
+
+EPOCHS = 3
+
+
+@keeping_freed_memory()
+def epochs(model, goal, **changes):
+    """The trainer's own epochs with the paper preset. Glue is all but the native ops."""
+    config = TASKS[model].config_class.paper(**changes)
+    data = graphs.game_video() if model == "disco" else graphs.split("dccf_gowalla")
+    torch.manual_seed(0)
+    task = TASKS[model](data, config, 0, torch.device("cpu"))
+    trainer, spent, call = Trainer(task, config, 0), collections.Counter(), torch._ops.OpOverload
+    untimed, seconds, steps = call.__call__, [], []
+
+    def timed(op, *args, **kwargs):
+        start, result = time.perf_counter(), untimed(op, *args, **kwargs)
+        spent[op.namespace] += time.perf_counter() - start
+        return result
+
+    with mock.patch.object(call, "__call__", timed):
+        for _ in range(EPOCHS):
+            marks = [(time.perf_counter(), spent["disen"])]
+            trainer.run_epoch(lambda m=marks: m.append((time.perf_counter(), spent["disen"])))
+            seconds.append(time.perf_counter() - marks[0][0])
+            steps += torch.tensor(marks, dtype=torch.float64).diff(dim=0).tolist()
+    return {
+        "goal": goal,
+        "seconds": sorted(seconds),
+        "steps": task.steps_per_epoch,
+        "step_ms": 1e3 * statistics.median(whole for whole, _ in steps),
+        "glue_ms": 1e3 * statistics.median(whole - kernels for whole, kernels in steps),
+    }
+
+
+def whole_commands():
+    users, items = graphs.interactions("lightgcn_gowalla").edges()
+    with tempfile.TemporaryDirectory() as folder:
+        events, run = f"{folder}/events.csv", f"{folder}/run"
+        pd.DataFrame({"user": users, "item": items}).to_csv(events, index=False)
+        disen_ops.fit(events, out=run, epochs=1, batches_per_epoch=1)
+        lines = [
+            "--help",
+            "data EVENTS",
+            "recommend RUN --user 7 --using model",
+            "recommend RUN --user 7 --using blend",
+            "recommend RUN --all --using model",
+            "recommend RUN --all --using blend",
+            "evaluate RUN",
+            "export RUN --format npz --out FILE",
+        ]
+        paths = {"EVENTS": events, "RUN": run, "FILE": f"{folder}/tables.npz"}
+        return {
+            'python -c "import torch"': commands.python("-c", "import torch", repeats=3),
+            **{
+                f"disen-ops {line}": commands.disen_ops(
+                    *(paths.get(word, word) for word in line.split()), repeats=3
+                )
+                for line in lines
+            },
+        }
+
+
+if __name__ == "__main__":
+    dccf = functools.partial(epochs, "dccf")
+    plan = {
+        "DCCF": functools.partial(dccf, 28),
+        "DCCF, `precision=bf16`": functools.partial(dccf, None, precision="bf16"),
+        "DCCF, `contrast_method=moments`": functools.partial(dccf, 6, contrast_method="moments"),
+        "DisCo": functools.partial(epochs, "disco", 45),
+        "commands": whole_commands,
+    }
+    stored.measure("whole", plan)
