@@ -24,6 +24,7 @@ ISAS = {"baseline": ["-DDISEN_LANES=4"]}
 if platform.machine() == "x86_64":
     ISAS["avx2"] = ["-DDISEN_LANES=8", "-mavx2", "-mfma"]
     ISAS["avx512"] = ["-DDISEN_LANES=16", "-mfma", "-mavx512f", "-mavx512vl", "-mavx512dq"]
+    ISAS["avx512"] += ["-mavx512bf16"]  # only one intrinsic uses it, behind a check of its own
 
 
 def sources(pattern: str) -> list[str]:

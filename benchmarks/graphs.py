@@ -16,6 +16,7 @@ from disen_ops.data.synthetic import planted_graph, tastes
 SIZES = {
     "lightgcn_gowalla": (29_858, 40_981, 810_128),
     "dccf_gowalla": (50_821, 57_440, 1_172_425),
+    "rlmrec_amazon": (11_000, 9_332, 120_464),
     "game": (25_025, 12_319, 155_036),
     "video": (19_457, 8_751, 156_091),
 }

@@ -43,10 +43,13 @@ def race(*case):
     whole, part = trainer_for(*case), trainer_for(*case)
     ranks.keep_share(part.task)
     part.combine = sharding.average
-    batches, times = (whole.task.batches(), part.task.batches()), {"one": [], "ranks": []}
+    batches = whole.task.batches(), part.task.batches()
+    times = {"one": [], "threads": [], "ranks": []}
     for turn in range(WARM_UP + ROUNDS):
-        with seeded(CPU, turn):
-            times["one"].append(seconds(whole, batches[0]) if dist.get_rank() == 0 else 0)
+        for name, threads in (("threads", dist.get_world_size()), ("one", 1)):
+            torch.set_num_threads(threads)
+            with seeded(CPU, turn):
+                times[name].append(seconds(whole, batches[0]) if dist.get_rank() == 0 else 0)
         dist.barrier()
         with seeded(CPU, turn), sharding.split_ops():
             times["ranks"].append(seconds(part, batches[1]))

@@ -22,7 +22,12 @@ from . import commands, stored
 
 USERS, ITEMS, EDGES = 138_000, 27_000, 20_000_000
 SIZES = {"dccf": (1, 10, 20, 100), "disco": (1, 10, 100)}  # in millions of edges
-RANKED = ["dccf paper lightgcn_gowalla", "dccf rlmrec lightgcn_gowalla", "disco paper game-video"]
+RANKED = [
+    f"dccf {p} {data}"
+    for data in ("rlmrec_amazon", "lightgcn_gowalla")
+    for p in ("paper", "rlmrec")
+]
+RANKED += ["disco paper game-video"]
 STEPS = 3
 
 

@@ -30,7 +30,7 @@ std::vector<Isa>& isas() {
 #ifdef __x86_64__
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
       if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
-          __builtin_cpu_supports("avx512dq")) {
+          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw")) {
         list.push_back({"avx512", &avx512::kBackend});
       }
       list.push_back({"avx2", &avx2::kBackend});

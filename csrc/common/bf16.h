@@ -22,9 +22,7 @@ struct DotPairs {
 
   DISEN_INLINE Vec operator()(Vec sum, Vec a, Vec b) const {
 #if DISEN_AVX512
-    // Not the intrinsic, whose compiler flag would need a build of its own.
-    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-    return sum;
+    return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
 #else
     sum += (Vec)((Bits)a & kHighHalf) * (Vec)((Bits)b & kHighHalf);
     return sum + (Vec)((Bits)a << 16) * (Vec)((Bits)b << 16);

@@ -46,9 +46,7 @@ class PairedKeys {
         weigh(by_key_ + (head * count_ + first) * half_, count, work.queries + lane, weights + lane,
               norm.total + lane);
       }
-      for (int64_t key = 0; work.tops && key < count; ++key) {
-        join_halves(weights + key * kBlock, kHalfBlock, work.weights + (first + key) * kHalfBlock);
-      }
+      if (work.tops) narrow(weights, count * kBlock, work.weights + first * kHalfBlock);
       if (!work.mean) continue;
       const int64_t depth = ceil_div(count, 2);
       clear(weights + count * kBlock, kBlock);
@@ -70,7 +68,10 @@ class PairedKeys {
     for (int64_t i = 0; i < count; ++i) {
       pad_row(scaled + i * padded, anchors + i * width_, pull[i] / norm.total[i], width_);
     }
-    pair_halves(scaled, kBlock, padded, scaled);
+    for (int64_t i = 0; i < kBlock; i += 2) {
+      pair_up(scaled + i * padded, scaled + (i + 1) * padded, padded, padded,
+              scaled + i / 2 * padded);
+    }
     for (int64_t first = 0; first < count_; first += kKeyChunk) {
       add_product<DotPairs>(smaller(kKeyChunk, count_ - first), padded, kHalfBlock,
                             {work.weights + first * kHalfBlock, kHalfBlock, 1}, {scaled, padded},
@@ -81,7 +82,15 @@ class PairedKeys {
  private:
   static constexpr int kHalfBlock = kBlock / 2, kHalfChunk = kKeyChunk / 2;
 
-  // Pairs values that are already nudged.
+  // The next two pair values that are already nudged: neighbours, and an array's two halves.
+  static DISEN_INLINE void narrow(const float* __restrict from, int64_t count,
+                                  float* __restrict to) {
+    using Half [[gnu::may_alias]] = uint16_t;
+    for (int64_t i = 0; i < count; ++i) {
+      reinterpret_cast<Half*>(to)[i] = __builtin_bit_cast(uint32_t, from[i]) >> 16;
+    }
+  }
+
   static DISEN_INLINE void join_halves(const float* from, int64_t half, float* to) {
     for_vectors(half, [&](int64_t at, auto part) {
       part.store(to + at, high_halves(part.load(from + at), part.load(from + half + at)));
