@@ -92,6 +92,14 @@ bool has_fast_bf16() {
 
 const Backend& cpu_backend() { return *isas()[chosen].backend; }
 
+const Backend& for_gathers(const Backend& backend, int64_t width) {
+#ifdef __x86_64__
+  // A half-empty vector would straddle cache lines that the row does not.
+  if (&backend == &avx512::kBackend && width <= 8) return avx2::kBackend;
+#endif
+  return backend;
+}
+
 void load_cuda(const std::string& path) {
   get_cuda_stream = reinterpret_cast<decltype(get_cuda_stream)>(find_symbol(
       "libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD, "aoti_torch_get_current_cuda_stream"));

@@ -14,6 +14,8 @@ std::string current_isa();
 bool has_fast_bf16();
 void use_isa(const std::string& name);
 const Backend& cpu_backend();
+// What to use in its place for gathering rows of `width` floats.
+const Backend& for_gathers(const Backend& backend, int64_t width);
 
 // Loads the CUDA kernels. They link to nothing of torch's, so any torch can use one build.
 void load_cuda(const std::string& path);

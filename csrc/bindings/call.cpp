@@ -35,7 +35,7 @@ void prefer_huge_pages([[maybe_unused]] const Tensor& tensor) {
 }  // namespace
 
 Call::Call(const char* op, const Tensor& first)
-    : op_(op), first_(first), backend_(first.is_cuda() ? cuda_backend() : cpu_backend()) {
+    : op_(op), first_(first), backend_(first.is_cuda() ? &cuda_backend() : &cpu_backend()) {
   if (first.is_cuda()) guard_.emplace(first.get_device_index());
 }
 
@@ -104,6 +104,8 @@ Selection Call::selection(const Optional& rows, int64_t available) {
   // An empty tensor's data may be null, which would mean every row.
   return {count ? ids : scratch<int64_t>(*this, 1), count};
 }
+
+void Call::gathers(int64_t width) { backend_ = &for_gathers(*backend_, width); }
 
 Tensor Call::empty(const Shape& sizes, bool wanted, ScalarType type) const {
   if (!wanted) return empty({0}, true, type);

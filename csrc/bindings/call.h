@@ -55,6 +55,8 @@ class Call final : public Context {
   Pattern pattern(const Tensor& offsets, const Tensor& cols, const Tensor& t_offsets,
                   const Tensor& t_cols, const Tensor& t_order);
   Selection selection(const Optional& rows, int64_t available);
+  // Says that the kernels will gather rows this wide, so that the vectors can suit them.
+  void gathers(int64_t width);
 
   // An output; with `wanted` false, a placeholder of no elements.
   Tensor empty(const Shape& sizes, bool wanted = true, ScalarType type = ScalarType::Float) const;
@@ -67,7 +69,7 @@ class Call final : public Context {
   void unit_backward(const Units& units, float* grad);
 
 #define DISEN_RUN(Args) \
-  void run(const Args& args) { backend_.run_##Args(*this, args); }
+  void run(const Args& args) { backend_->run_##Args(*this, args); }
   DISEN_KERNELS(DISEN_RUN)
 #undef DISEN_RUN
 
@@ -90,7 +92,7 @@ class Call final : public Context {
 
   const char* op_;
   const Tensor first_;
-  const Backend& backend_;
+  const Backend* backend_;
   std::optional<torch::stable::accelerator::DeviceGuard> guard_;
   std::vector<Tensor> temporaries_;
 };

@@ -24,7 +24,7 @@ struct Features {
   Shape x, weight;
   int64_t heads, width;
 
-  Features(const Call& call, const Csr& graph, const Tensor& features, const Tensor& weights) {
+  Features(Call& call, const Csr& graph, const Tensor& features, const Tensor& weights) {
     const bool per_head = weights.dim() == 2;
     x = call.shape(features, "x", per_head || features.dim() > 2 ? 3 : 2);
     x[0] = graph.columns;
@@ -32,6 +32,7 @@ struct Features {
     width = per_head || x.size() == 2 ? x.back() : x[1] * x[2];
     weight = per_head ? Shape{graph.edges, heads} : Shape{graph.edges};
     call.require(heads * width > 0, "x cannot have empty rows");
+    call.gathers(width);
   }
 
   Shape out(Selection rows) const {
@@ -92,6 +93,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> masked_propagate(Tensor keys,
   const Csr graph = call.csr(offsets, cols, t_offsets.numel() - 1);
   const int64_t nodes = square_size(call, graph);
   const int64_t key_width = row_width(call, keys, "keys"), width = row_width(call, x, "x");
+  call.gathers(larger(key_width, width));
   const Tensor out = call.empty({nodes, width});
   const Tensor units = call.empty({nodes, key_width}), inverse_norm = call.empty({nodes});
   const Tensor mask = call.empty({graph.edges}), mask_sum = call.empty({nodes});
@@ -112,6 +114,7 @@ std::tuple<Tensor, Tensor> masked_propagate_backward(Tensor grad, Tensor x, Tens
   const Pattern graph = call.pattern(offsets, cols, t_offsets, t_cols, t_order);
   const int64_t nodes = square_size(call, graph.forward);
   const Shape keys{nodes, row_width(call, units, "units")}, values{nodes, row_width(call, x, "x")};
+  call.gathers(larger(keys[1], values[1]));
   const Tensor grad_keys = call.empty(keys), grad_x = call.empty(values);
   call.run(MaskedPropagateBackwardArgs{
       graph, keys[1], values[1], call.input(units, "units", keys),
@@ -124,6 +127,7 @@ std::tuple<Tensor, Tensor> masked_propagate_backward(Tensor grad, Tensor x, Tens
 AggregateLayer aggregate_layer(Call& call, const Tensor& w1, const Tensor& w2, double slope) {
   const Shape sizes = call.shape(w1, "w1", 3);
   call.require(w1.numel() > 0, "w1 cannot be empty");
+  call.gathers(larger(sizes[1], sizes[0] * sizes[2]));
   return {sizes[1],
           sizes[0],
           sizes[2],
