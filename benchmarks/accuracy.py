@@ -50,6 +50,7 @@ VARIANTS = {
         *(f"intents={k}" for k in (1, 2, 3, 5, 6)),
     ],
 }
+QUICKER = ["precision=bf16", "preset=paper", "preset=paper contrast_method=moments"]
 MAIN = [(model, f"rlmrec-{data}") for data in ("amazon", "yelp") for model in ("dccf", "lightgcn")]
 MAIN += [("disco", "game-video"), ("disco", "sport-cloth")]
 PLAN = [f"{model} {data} {seed}" for model, data in MAIN for seed in range(3)]
@@ -59,6 +60,7 @@ PLAN += [
     for (model, data), changes in VARIANTS.items()
     for change in changes
 ]
+PLAN += [f"dccf rlmrec-amazon 0 {change}" for change in QUICKER]
 
 
 def stored():
@@ -75,7 +77,8 @@ def train(name):
         }
     with tempfile.TemporaryDirectory() as run:
         command = ["-m", "disen_ops", "train", model, source, "--out", run, "--seed", seed]
-        subprocess.run([sys.executable, *command, *(f"--set={c}" for c in changes)], check=True)
+        flags = [f"--{c}" if c.startswith("preset=") else f"--set={c}" for c in changes]
+        subprocess.run([sys.executable, *command, *flags], check=True)
         metrics = json.loads(
             Path(run, "metrics.json").read_text(), parse_float=lambda text: round(float(text), 5)
         )
@@ -126,8 +129,8 @@ def main_rows(results, models, names):
                 ]
 
 
-def variant_rows(results, model, data, metric):
-    for change in ["", *VARIANTS[model, data]]:
+def variant_rows(results, model, data, metric, changes=None):
+    for change in ["", *(changes or VARIANTS[model, data])]:
         if (run := results.get(f"{model} {data} 0 {change}".strip())) is None:
             yield [f"`{change}`", "not run", "", ""]
             continue
@@ -155,6 +158,9 @@ def page(results):
         "two": table(["Domain", "Method", *two, *about], main_rows(results, ("disco",), two)),
         "dccf": table(variants, variant_rows(results, "dccf", "rlmrec-amazon", "recall@20")),
         "disco": table(variants, variant_rows(results, "disco", "game-video", "hr@10")),
+        "quicker": table(
+            variants, variant_rows(results, "dccf", "rlmrec-amazon", "recall@20", QUICKER)
+        ),
         "new": table(
             ["Data", *methods], ([name, *(figure([by[m]]) for m in methods)] for name, by in new)
         ),

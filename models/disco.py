@@ -45,7 +45,7 @@ class DisCoConfig(Config):
     orthogonality_weight: float = 0.01  # gamma
     walk_steps: int = 4
     walk_alpha: float = within(0.5, 0, 1)
-    walk_temperature: float = within(0.2, 1e-6)
+    walk_temperature: float = within(1.0, 1e-6)
 
     # Turning one off gives the variant of the paper's Table 2 that is named beside it.
     decoder: bool = True  # Variant 1

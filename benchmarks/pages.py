@@ -1,0 +1,156 @@
+"""Writes the tables and the chart of docs/performance.md, docs/scale.md and the README.
+
+python -m benchmarks.pages
+"""
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from . import stored, table
+from .markdown import ROOT, filled, number
+from .markdown import table as grid
+
+RUNS = {"AVX-512": "cpu", "AVX2": "cpu_avx2"}
+PAPER_STYLE = "paper style"
+
+
+def in_groups(run, *groups):
+    return [result for result in table.races(run) if result["group"] in groups]
+
+
+def headline(run):
+    """Each op and step once, against rivals that are not our own."""
+    found = {}
+    for result in in_groups(run, "ops", "steps"):
+        if not any(name.startswith("our ") for name in result["calls"]):
+            found.setdefault(result["name"].split(",")[0], result)
+    return found
+
+
+def chart(runs):
+    results, height = headline(runs["AVX-512"]), 0.8 / len(runs)
+    axes = Figure(figsize=(7.5, 5.6), layout="constrained").subplots()
+    for place, (label, run) in enumerate(runs.items()):
+        ratios = [table.fastest(run[result["name"]])[1] for result in results.values()]
+        rows = [row + (place + 0.5) * height - 0.4 for row in range(len(results))]
+        axes.bar_label(axes.barh(rows, ratios, height, label=label), fmt="%.1f", padding=2, size=8)
+    goals = [result["goal"] for result in results.values()]
+    axes.scatter(goals, range(len(goals)), 300, "black", marker="|", linewidths=1, label="goal")
+    axes.set_yticks(range(len(results)), results)
+    axes.set(xlabel="times faster than the fastest rival", ylim=(len(results) - 0.5, -0.5))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "fixed"}):
+        axes.figure.savefig(ROOT / "docs/speed.svg", metadata={"Date": None, "Creator": None})
+
+
+def times(result, rival=None):
+    ratios = table.ratios(result)
+    rival = rival or next(iter(ratios))
+    return f"{ratios[rival]:.1f}x" if rival in ratios else ""
+
+
+def lost(runs):
+    for label, run in runs.items():
+        for result in table.races(run):
+            rival, ratio = table.fastest(result)
+            if ratio < 1:
+                ours, theirs = (number(result["calls"][name]["ms"]) for name in (table.OURS, rival))
+                yield result["name"], label, ours, f"{rival}, {theirs}", f"{ratio:.2f}x"
+
+
+def goals(runs):
+    for label, run in runs.items():
+        for group in ("ops", "steps", "drop_in", "sweep"):
+            found = [table.verdict(r, run["machine"]) for r in in_groups(run, group) if r["goal"]]
+            if found:
+                yield label, group, len(found) - found.count("missed"), len(found)
+
+
+def epoch_row(name, epoch):
+    low, middle, high = epoch["seconds"]
+    goal = epoch["goal"] and f"{epoch['goal']}: {'met' if middle <= epoch['goal'] else 'missed'}"
+    step = [epoch["steps"], *(number(epoch[key]) for key in ("step_ms", "glue_ms"))]
+    return name, f"{middle:.1f} ({low:.1f}-{high:.1f})", goal or "", *step
+
+
+def commands(found):
+    rows = ((f"`{c}`", f"{r['seconds']:.1f}", f"{r['peak_gb']:.2f}") for c, r in found.items())
+    return grid(["Command", "Seconds", "Peak GB"], rows)
+
+
+def performance(runs, whole):
+    main, avx2 = runs.values()
+    epochs = (epoch_row(name, epoch) for name, epoch in whole.items() if name != "commands")
+    return {
+        "machines": table.machines(*(run["machine"] for run in runs.values())),
+        "goals": grid(["Instructions", "Races", "Goal met", "Of"], goals(runs)),
+        "lost": grid(["Work", "Instructions", "Ours, ms", "Rival, ms", "Ratio"], lost(runs)),
+        "epochs": grid(
+            ["Model", "Seconds (range)", "Goal", "Steps", "Step, ms", "Glue, ms"], epochs
+        ),
+        "commands": commands(whole["commands"]),
+        **{
+            group: table.rows(in_groups(main, group), main["machine"])
+            for group in ("ops", "steps", "drop_in", "pipeline", "sweep")
+        },
+        "avx2": table.rows(table.races(avx2), avx2["machine"]),
+    }
+
+
+def readme(runs):
+    rows = (
+        [name, *(times(run[result["name"]]) for run in runs.values()), times(result, PAPER_STYLE)]
+        for name, result in headline(runs["AVX-512"]).items()
+    )
+    return {"speed": grid(["Work", "Fastest rival", "The same, AVX2", "The papers' style"], rows)}
+
+
+def scale(found):
+    def cases(kind):
+        return [(name.split()[1:], each) for name, each in found.items() if name.startswith(kind)]
+
+    stages = ["read", "step", "validate", "compare", "recommend", "peak_gb", "estimate_gb"]
+    runs = sorted(cases("run "), key=lambda case: (case[0][0], int(case[0][1])))
+    ways = ["one", "ranks", "threads"]
+    ranked = (
+        [
+            *case,
+            *(number(1e3 * step[way]) for way in ways),
+            f"**{step['one'] / step['ranks']:.2f}x**",
+            f"{step['largest_share']:.1%}",
+        ]
+        for case, step in cases("ranks ")
+    )
+    return {
+        "runs": grid(
+            ["Model", "Edges", *map(str.capitalize, stages[:-2]), "Peak GB", "Estimate"],
+            ([model, f"{m}M", *(number(run[s]) for s in stages)] for (model, m), run in runs),
+        ),
+        "commands": commands(found["commands"]),
+        "ranks": grid(
+            [
+                "Model",
+                "Preset",
+                "Data",
+                "One thread",
+                "Two ranks",
+                "Two threads",
+                "Ranks' gain",
+                "Edges held",
+            ],
+            ranked,
+        ),
+    }
+
+
+if __name__ == "__main__":
+    runs = {label: stored.read(name) for label, name in RUNS.items()}
+    chart(runs)
+    pages = {
+        "README.md": readme(runs),
+        "docs/performance.md": performance(runs, stored.read("whole")),
+        "docs/scale.md": scale(stored.read("scale")),
+    }
+    for page, tables in pages.items():
+        (ROOT / page).write_text(filled(page, tables))
