@@ -50,7 +50,11 @@ VARIANTS = {
         *(f"intents={k}" for k in (1, 2, 3, 5, 6)),
     ],
 }
-QUICKER = ["precision=bf16", "preset=paper", "preset=paper contrast_method=moments"]
+QUICKER = [
+    "precision=bf16",
+    "preset=paper epochs=25",
+    "preset=paper epochs=25 contrast_method=moments",
+]
 MAIN = [(model, f"rlmrec-{data}") for data in ("amazon", "yelp") for model in ("dccf", "lightgcn")]
 MAIN += [("disco", "game-video"), ("disco", "sport-cloth")]
 PLAN = [f"{model} {data} {seed}" for model, data in MAIN for seed in range(3)]

@@ -20,7 +20,6 @@ from . import commands, graphs, stored
 EPOCHS = 3
 
 
-@keeping_freed_memory()
 def epochs(model, goal, **changes):
     """The trainer's own epochs with the paper preset. Glue is all but the native ops."""
     config = TASKS[model].config_class.paper(**changes)
@@ -35,10 +34,14 @@ def epochs(model, goal, **changes):
         spent[op.namespace] += time.perf_counter() - start
         return result
 
-    with mock.patch.object(call, "__call__", timed):
+    def after_step():
+        bound_growth()
+        marks.append((time.perf_counter(), spent["disen"]))
+
+    with mock.patch.object(call, "__call__", timed), keeping_freed_memory() as bound_growth:
         for _ in range(EPOCHS):
             marks = [(time.perf_counter(), spent["disen"])]
-            trainer.run_epoch(lambda m=marks: m.append((time.perf_counter(), spent["disen"])))
+            trainer.run_epoch(after_step)
             seconds.append(time.perf_counter() - marks[0][0])
             steps += torch.tensor(marks, dtype=torch.float64).diff(dim=0).tolist()
     return {
@@ -64,9 +67,9 @@ def whole_commands():
             "recommend RUN --all --using model",
             "recommend RUN --all --using blend",
             "evaluate RUN",
-            "export RUN --format npz --out FILE",
+            "export RUN --format npz",
         ]
-        paths = {"EVENTS": events, "RUN": run, "FILE": f"{folder}/tables.npz"}
+        paths = {"EVENTS": events, "RUN": run}
         return {
             'python -c "import torch"': commands.python("-c", "import torch", repeats=3),
             **{

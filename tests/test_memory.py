@@ -1,9 +1,10 @@
-"""What the kernels must not allocate."""
+"""What the kernels must not allocate, and what training must not keep."""
 
 import torch
 
 import disen_ops
 from disen_ops import Graph
+from disen_ops.api import resources
 
 from .parity import variable
 
@@ -46,3 +47,14 @@ def test_no_score_matrix():
     ]
     torch.set_num_threads(before)
     assert all(0 < size < 4 * 4_000**2 / 5 for size in used)
+
+
+def test_freed_tables_are_kept_only_up_to_a_bound():
+    with resources.keeping_freed_memory() as bound_growth:
+        bound_growth()
+        start = resources._resident_bytes()
+        for count, is_kept in ((8, True), (24, False)):
+            tables = [torch.ones(2**22) for _ in range(count)]
+            del tables
+            bound_growth()
+            assert (resources._resident_bytes() - start > 2**26) == is_kept

@@ -144,21 +144,25 @@ def fit(
     return recommender
 
 
-@keeping_freed_memory()
 def _train(
     trainer: Trainer,
     folder: RunFolder | None,
     progress: Progress,
     callback: Callable[[Record], None] | None,
 ) -> None:
-    while not trainer.finished:
-        record = trainer.run_epoch(progress.step)
-        if folder:
-            folder.write_tensors("checkpoint.safetensors", trainer.state(), trainer.history)
-            folder.write_log(trainer.history)
-        progress.epoch(record)
-        if callback:
-            callback(record)
+    def after_step() -> None:
+        bound_growth()
+        progress.step()
+
+    with keeping_freed_memory() as bound_growth:
+        while not trainer.finished:
+            record = trainer.run_epoch(after_step)
+            if folder:
+                folder.write_tensors("checkpoint.safetensors", trainer.state(), trainer.history)
+                folder.write_log(trainer.history)
+            progress.epoch(record)
+            if callback:
+                callback(record)
     trainer.keep_best()
 
 

@@ -131,7 +131,7 @@ class LightGCNTask(OneDomainTask):
     @staticmethod
     def peak_bytes(data: Split, config: LightGCNConfig) -> float:
         return _peak_bytes(
-            data, config.dim, tables=12, edge_bytes=100, batch_rows=12 * config.batch_size
+            data, config.dim, tables=12, edge_bytes=60, batch_rows=12 * config.batch_size
         )
 
 
@@ -143,7 +143,7 @@ class DCCFTask(OneDomainTask):
 
     @staticmethod
     def peak_bytes(data: Split, config: Any) -> float:
-        tables, edge_bytes = 12 + 8 * config.layers, 100 + 16 * config.layers
+        tables, edge_bytes = 12 + 8 * config.layers, 68 + 16 * config.layers
         intents: float = 1000 * config.intents * (1 + config.dim / 20)
         return intents + _peak_bytes(data, config.dim, tables, edge_bytes, 12 * config.batch_size)
 
@@ -228,7 +228,7 @@ class DisCoTask(Task):
         return (
             walks
             + weights
-            + sum(_peak_bytes(d, config.dim, tables, 130, batch_rows) for d in data.domains)
+            + sum(_peak_bytes(d, config.dim, tables, 70, batch_rows) for d in data.domains)
         )
 
     def _batch(self, everyone: EdgeSampler, overlapping: EdgeSampler) -> DomainBatch:
