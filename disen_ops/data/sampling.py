@@ -76,7 +76,8 @@ class EdgeSampler:
     def by_user(self, size: int) -> tuple[Tensor, Tensor]:
         """Uniform users, and one item of each."""
         picks = torch.randint(len(self.users), (size,), device=self.device)
-        return self._edges(self.ends[picks] - 1 - _below(self.degrees[picks]))
+        users = self.users[picks]
+        return users, self.items.at(self.offsets[users + 1] - 1 - _below(self.degrees[picks]))
 
     def distinct_users(self, most: int) -> Tensor:
         return self.users[torch.randperm(len(self.users), device=self.device)[:most]]
