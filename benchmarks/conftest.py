@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from . import stored, table
+from . import limit, stored, table
 from .race import OURS
 from .race import race as run_race
 
@@ -24,7 +24,8 @@ def race(benchmark, request):
         benchmark.extra_info.update(RESULTS[workload.name])
         benchmark.pedantic(workload.calls[OURS], rounds=1 if brief else 3)
 
-    return run
+    yield run
+    limit.peak_gflops()
 
 
 @pytest.hookimpl(trylast=True)

@@ -30,9 +30,11 @@ float spin(float factor) {
 """
 
 
+_seconds = []
+
+
 @functools.cache
-def peak_gflops():
-    lanes, threads = LANES[native.library.current_isa()], torch.get_num_threads()
+def _compiled(lanes):
     with tempfile.TemporaryDirectory() as folder:
         flags = [
             "-O2",
@@ -53,14 +55,19 @@ def peak_gflops():
             f"{folder}/limit.so",
         ]
         subprocess.run(command, input=SOURCE, text=True, check=True)
-        spin = ctypes.CDLL(f"{folder}/limit.so").spin
-    seconds = []
+        return ctypes.CDLL(f"{folder}/limit.so").spin
+
+
+def peak_gflops():
+    """The best of this call and the earlier ones: a shared machine has slow minutes."""
+    lanes, threads = LANES[native.library.current_isa()], torch.get_num_threads()
+    spin = _compiled(lanes)
     with ThreadPoolExecutor(threads) as pool:
-        for _ in range(30):
+        for _ in range(10):
             start = time.perf_counter()
             list(pool.map(spin, [ctypes.c_float(0.5)] * threads))
-            seconds.append(time.perf_counter() - start)
-    return 2 * lanes * CHAINS * TURNS * threads / min(seconds) / 1e9
+            _seconds.append(time.perf_counter() - start)
+    return 2 * lanes * CHAINS * TURNS * threads / min(_seconds) / 1e9
 
 
 @functools.cache
