@@ -46,7 +46,8 @@ def write_table(path, edges, first_edge=0, first_user=0):
         db.execute(
             f"""COPY (SELECT u + copy * {USERS} + {first_user} AS userId, i AS movieId,
                     3.5 AS rating, 1100000000 + n AS timestamp
-                FROM base, range({-(-edges // EDGES)}) AS copies(copy) WHERE n < {edges}
+                FROM base, range({-(-edges // EDGES)}) AS copies(copy)
+                WHERE n + copy * {EDGES} < {edges}
             ) TO '{path}'"""
         )
 
