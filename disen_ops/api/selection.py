@@ -14,6 +14,8 @@ from disen_ops.models.baselines import Blend, WalkConfig, standardised
 
 MAX_WALK_WORK = 1e11
 """Held-out users times training edges. Above this, evaluating the walk would take minutes."""
+MAX_COLD_WALK_WORK = 1e10
+"""The same across domains, where the walk has more passes and its search more settings."""
 _MAX_SCORES = 2**25  # users times items that a search holds in memory
 
 _WITHIN = {
@@ -52,10 +54,9 @@ def _validation_sample(target: Target) -> Graph:
 def tune(target: Target, model: Scorer) -> dict[str, Any]:
     """The walk's settings and its weight in the blend; nothing where the walk is too slow."""
     held_out = int(((target.split.valid.degrees() + target.split.test.degrees()) > 0).sum())
-    if (
-        held_out * (target.source.train.num_edges + target.domain.train.num_edges) / 2
-        > MAX_WALK_WORK
-    ):
+    edges = (target.source.train.num_edges + target.domain.train.num_edges) / 2
+    is_cold = isinstance(target, ColdTarget)
+    if held_out * edges > (MAX_COLD_WALK_WORK if is_cold else MAX_WALK_WORK):
         return {}
     if not target.has("valid"):
         return {"walk": dataclasses.asdict(WalkConfig())}
@@ -68,7 +69,7 @@ def tune(target: Target, model: Scorer) -> dict[str, Any]:
     def rate(scorer: Scorer) -> float:
         return sum(values.mean().item() for values in ranking(scorer).values())  # steadier than one
 
-    best, is_cold = WalkConfig(), isinstance(target, ColdTarget)
+    best = WalkConfig()
     for name, values in list((_ACROSS if is_cold else _WITHIN).items()) * (2 if is_cold else 1):
         best = max((dataclasses.replace(best, **{name: value}) for value in values), key=quality)
 
