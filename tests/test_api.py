@@ -322,3 +322,9 @@ def test_bf16_trains_close_to_float32(data, monkeypatch):
     plain, cast = (disen_ops.fit(*data, **settings, precision=p) for p in ("fp32", "bf16"))
     assert cast.history[0]["loss"] == pytest.approx(plain.history[0]["loss"], rel=0.01)
     assert {p.dtype for p in cast.model.parameters()} == {torch.float32}
+
+
+def test_the_walk_has_its_own_limit_across_domains(monkeypatch):
+    monkeypatch.setattr("disen_ops.api.selection.MAX_COLD_WALK_WORK", 0)
+    assert "walk" not in fit("disco", epochs=1).metrics["baselines"]
+    assert "walk" in fit("dccf", epochs=1).metrics["baselines"]
