@@ -50,11 +50,7 @@ VARIANTS = {
         *(f"intents={k}" for k in (1, 2, 3, 5, 6)),
     ],
 }
-QUICKER = [
-    "precision=bf16",
-    "preset=paper epochs=25",
-    "preset=paper epochs=25 contrast_method=moments",
-]
+QUICKER = ["precision=bf16"]
 MAIN = [(model, f"rlmrec-{data}") for data in ("amazon", "yelp") for model in ("dccf", "lightgcn")]
 MAIN += [("disco", "game-video"), ("disco", "sport-cloth")]
 PLAN = [f"{model} {data} {seed}" for model, data in MAIN for seed in range(3)]
@@ -81,8 +77,7 @@ def train(name):
         }
     with tempfile.TemporaryDirectory() as run:
         command = ["-m", "disen_ops", "train", model, source, "--out", run, "--seed", seed]
-        flags = [f"--{c}" if c.startswith("preset=") else f"--set={c}" for c in changes]
-        subprocess.run([sys.executable, *command, *flags], check=True)
+        subprocess.run([sys.executable, *command, *(f"--set={c}" for c in changes)], check=True)
         metrics = json.loads(
             Path(run, "metrics.json").read_text(), parse_float=lambda text: round(float(text), 5)
         )
