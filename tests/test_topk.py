@@ -32,9 +32,11 @@ def test_parity(device, seed, queries, items, width, k, pattern):
     assert_exact(device, **tables, k=k, exclude=exclude)
 
 
-@pytest.mark.parametrize("queries", [1, 50, 300])
-def test_many_items(device, threads, queries):
-    tables = {"queries": whole_numbers(queries, 16), "items": whole_numbers(9_000, 16)}
+@pytest.mark.parametrize(
+    ("queries", "width"), [(1, 5), (1, 16), (2, 33), (4, 64), (3, 300), (50, 16), (300, 16)]
+)
+def test_many_items(device, threads, queries, width):
+    tables = {"queries": whole_numbers(queries, width), "items": whole_numbers(9_000, width)}
     assert_exact(device, **tables, k=40, exclude=random_graph("skewed", queries, 9_000))
 
 
@@ -61,7 +63,8 @@ def test_ties_go_to_the_lower_id(device):
     assert found["ids"].tolist() == [[0, 1, 2, 3]]
 
 
-def test_nan_ranks_first_and_minus_infinity_is_still_an_item(device):
+@pytest.mark.parametrize("width", [1, 32])
+def test_nan_ranks_first_and_minus_infinity_is_still_an_item(device, width):
     items = torch.tensor([[1.0], [-torch.inf], [torch.nan], [torch.inf], [torch.nan]])
-    found = assert_exact(device, queries=torch.ones(1, 1), items=items, k=6)
+    found = assert_exact(device, queries=torch.ones(1, width), items=items.repeat(1, width), k=6)
     assert found["ids"].tolist() == [[2, 4, 3, 0, 1, -1]]

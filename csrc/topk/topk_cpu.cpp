@@ -3,6 +3,8 @@
 // Arithmetic sets the speed. Scores are compared in registers with a bar that k of a query's items
 // have already reached. The few that pass meet the exclusions and join a pool, which is cut back,
 // raising the bar, whenever it fills. With fewer blocks than threads, the items are split as well.
+// A few queries would leave most lanes idle, so they take plain dot products.
+#include "common/row.h"
 #include "common/softmax.h"
 #include "topk/topk.h"
 
@@ -10,6 +12,7 @@ namespace disen::DISEN_BACKEND {
 namespace {
 
 constexpr int64_t kItemChunk = 64, kItemsAhead = 16;
+constexpr int64_t kLaneSumCost = 8;  // in multiply-adds
 
 DISEN_INLINE void exchange(Rank& a, Rank& b) {
   const Rank old = a;
@@ -112,6 +115,18 @@ class Block {
     }
   }
 
+  // Offers a chunk of items to one query, which lies along the lanes.
+  template <class Rows>
+  void offer_to_one(Keys chunk, int64_t first_item, Rows rows, const float* query, int lane) {
+    const auto own = rows.hold(query);
+    for (int64_t item = 0; item < chunk.count; ++item) {
+      const float* row = chunk.data + item * rows.width();
+      if (lane == 0) rows.fetch(row + kItemsAhead * rows.width());
+      const float score = rows.dot(own, row);
+      if (!(score <= bar_[lane])) consider(lane, first_item + item, score);
+    }
+  }
+
  private:
   DISEN_INLINE void consider(int lane, int64_t item, float score) {
     Pool& pool = pools_[lane];
@@ -144,6 +159,7 @@ void run(Context& context, const TopkArgs& args) {
   const PerWorker<Rank> ranks(context, workers, smaller(kBlock, args.queries) * capacity);
   const PerWorker<Pool> pools(context, workers, kBlock);
   const Keys items{args.item, args.items, width, width};
+  const bool few = args.queries <= smaller(4, width / (ceil_div(width, kLanes) + kLaneSumCost));
 
   for_tasks(context, workers, blocks * splits, [&](int64_t task, int worker) {
     const int64_t first = task / splits * kBlock, split = task % splits;
@@ -152,8 +168,15 @@ void run(Context& context, const TopkArgs& args) {
     Block block(args, first, count, ranks[home], capacity, pools[home]);
     for (int64_t chunk = chunks * split / splits; chunk < chunks * (split + 1) / splits; ++chunk) {
       const int64_t item = chunk * kItemChunk;
+      const Keys part = items.slice(item, kItemChunk);
+      if (few) {
+        with_rows(width, [&](auto rows) {
+          for (int lane = 0; lane < count; ++lane)
+            block.offer_to_one(part, item, rows, args.query + (first + lane) * width, lane);
+        });
+        continue;
+      }
       for (int lane = 0; lane < count; lane += kPanel) {
-        const Keys part = items.slice(item, kItemChunk);
         count - lane <= kLanes ? block.offer<1>(part, item, queries[worker], lane)
                                : block.offer<kPanelVectors>(part, item, queries[worker], lane);
       }
