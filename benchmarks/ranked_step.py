@@ -1,6 +1,7 @@
 """Run by torchrun for `benchmarks.scale`: steps on the ranks, taking turns with rank 0 alone."""
 
 import json
+import os
 import statistics
 import sys
 import time
@@ -18,6 +19,7 @@ from disen_ops.training.trainer import Trainer, seeded
 from . import graphs
 
 CPU, WARM_UP, ROUNDS = torch.device("cpu"), 2, 9
+ALL_CORES = os.sched_getaffinity(0)
 
 
 def trainer_for(model, preset, data):
@@ -45,11 +47,14 @@ def race(*case):
     part.combine = sharding.average
     batches = whole.task.batches(), part.task.batches()
     times = {"one": [], "threads": [], "ranks": []}
+    own_cores = os.sched_getaffinity(0)
     for turn in range(WARM_UP + ROUNDS):
+        os.sched_setaffinity(0, ALL_CORES)  # a process alone is not held to a rank's core
         for name, threads in (("threads", dist.get_world_size()), ("one", 1)):
             torch.set_num_threads(threads)
             with seeded(CPU, turn):
                 times[name].append(seconds(whole, batches[0]) if dist.get_rank() == 0 else 0)
+        os.sched_setaffinity(0, own_cores)
         dist.barrier()
         with seeded(CPU, turn), sharding.split_ops():
             times["ranks"].append(seconds(part, batches[1]))

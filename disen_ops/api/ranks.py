@@ -44,6 +44,8 @@ def joined(device: str) -> Iterator[str]:
     on_gpu = checked_device(device).type == "cuda"
     if on_gpu:
         torch.cuda.set_device(device)
+    else:
+        _settle_on_cores()
     signal.signal(signal.SIGTERM, stop)  # how torchrun ends the others when a rank dies
     # Adam imports this module, whose default arguments would keep the group's threads running
     # into the interpreter's exit, where they abort it.
@@ -60,6 +62,16 @@ def joined(device: str) -> Iterator[str]:
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # so that the message is not cut short
     dist.destroy_process_group()
+
+
+def _settle_on_cores() -> None:
+    """Sets how this rank is scheduled, for gloo's threads to inherit."""
+    cores = sorted(os.sched_getaffinity(0))
+    with contextlib.suppress(OSError):  # some sandboxes refuse, which costs only speed
+        # Else gloo's socket thread can preempt its own sender, and stall it for a time slice.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        if torch.get_num_threads() == 1 and len(cores) == int(os.environ["LOCAL_WORLD_SIZE"]):
+            os.sched_setaffinity(0, [cores[int(os.environ["LOCAL_RANK"])]])
 
 
 def require_agreement(**facts: Any) -> None:
