@@ -50,7 +50,7 @@ VARIANTS = {
         *(f"intents={k}" for k in (1, 2, 3, 5, 6)),
     ],
 }
-QUICKER = ["precision=bf16"]
+QUICKER = ["precision=bf16", "--preset=paper", "--preset=paper contrast_method=moments"]
 MAIN = [(model, f"rlmrec-{data}") for data in ("amazon", "yelp") for model in ("dccf", "lightgcn")]
 MAIN += [("disco", "game-video"), ("disco", "sport-cloth")]
 PLAN = [f"{model} {data} {seed}" for model, data in MAIN for seed in range(3)]
@@ -77,7 +77,8 @@ def train(name):
         }
     with tempfile.TemporaryDirectory() as run:
         command = ["-m", "disen_ops", "train", model, source, "--out", run, "--seed", seed]
-        subprocess.run([sys.executable, *command, *(f"--set={c}" for c in changes)], check=True)
+        command += [change if change.startswith("--") else f"--set={change}" for change in changes]
+        subprocess.run([sys.executable, *command], check=True)
         metrics = json.loads(
             Path(run, "metrics.json").read_text(), parse_float=lambda text: round(float(text), 5)
         )

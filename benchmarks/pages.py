@@ -33,7 +33,8 @@ def chart(runs):
     for place, (label, run) in enumerate(runs.items()):
         ratios = [table.fastest(run[result["name"]])[1] for result in results.values()]
         rows = [row + (place + 0.5) * height - 0.4 for row in range(len(results))]
-        axes.bar_label(axes.barh(rows, ratios, height, label=label), fmt="%.1f", padding=2, size=8)
+        bars = axes.barh(rows, ratios, height, label=label)
+        axes.bar_label(bars, fmt="%.1f", label_type="center", color="white", size=8)
     goals = [result["goal"] for result in results.values()]
     axes.scatter(goals, range(len(goals)), 300, "black", marker="|", linewidths=1, label="goal")
     axes.set_yticks(range(len(results)), results)
