@@ -47,6 +47,7 @@ VARIANTS = {
     ("disco", "game-video"): [
         *(f"{s}=false" for s in DISCO_SWITCHES),
         "contrast_weight=0",
+        "decoder_noise=0",
         *(f"intents={k}" for k in (1, 2, 3, 5, 6)),
     ],
 }

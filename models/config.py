@@ -19,6 +19,8 @@ class Config:
     """The settings of a training run."""
 
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {"default": {}}
+    WHERE_ABSENT: ClassVar[dict[str, Any]] = {}
+    """What a stored run without a setting was trained with, if that is not the default."""
 
     learning_rate: float = 1e-3
     weight_decay: float = 0.0
@@ -49,6 +51,11 @@ class Config:
         if name is not None and name not in cls.PRESETS:
             raise ValueError(f"the preset must be one of {', '.join(cls.PRESETS)}, not {name!r}")
         return cls(**cls.PRESETS[name] if name else {}).updated(changes)
+
+    @classmethod
+    def stored(cls, settings: Mapping[str, Any]) -> Self:
+        """The config of a stored run, which may be older than some settings."""
+        return cls(**{**cls.WHERE_ABSENT, **settings})
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
         """A copy with some settings changed. Values may be text, as on a command line."""

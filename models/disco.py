@@ -36,6 +36,8 @@ class DisCoConfig(Config):
     negatives: int = within(1, 1)
     decoded_share: float = within(0.5, 0, 1)
     """The part of the recommendation loss that is scored from decoded users."""
+    decoder_noise: float = 1.0
+    """Gaussian noise on the decoder's input in training, in standard deviations of that input."""
     contrast_users: int = within(256, 1, 32_768)
     temperature: float = within(0.2, 1e-6)
     prior_temperature: float = within(0.5, 1e-6)
@@ -55,8 +57,15 @@ class DisCoConfig(Config):
 
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {
         "default": {},
-        "paper": {"dim": 128, "batch_size": 1024, "batches_per_epoch": 0, "patience": 3},
+        "paper": {
+            "dim": 128,
+            "batch_size": 1024,
+            "batches_per_epoch": 0,
+            "patience": 3,
+            "decoder_noise": 0.0,
+        },
     }
+    WHERE_ABSENT: ClassVar[dict[str, Any]] = {"decoder_noise": 0.0}
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -169,6 +178,14 @@ class Domain(nn.Module):
         parts = take_rows(z, places).split([ids.numel() for ids in nodes])
         return [part.unflatten(0, ids.shape) for part, ids in zip(parts, nodes, strict=True)]
 
+    def decode(self, z: Tensor) -> Tensor:
+        """The other domain's users in this one. Noise keeps it from memorising the few in both."""
+        if self.training and self.config.decoder_noise:
+            spread = self.config.decoder_noise * z.detach().std(correction=0)
+            z = z + spread * torch.randn_like(z)
+        decoded: Tensor = self.decoder(z)
+        return decoded
+
     def log_prior(self, z: Tensor) -> Tensor:
         """Eq. 11: log p(k | u), [B, K]."""
         cosines = (unit(z) * unit(self.prototypes)).sum(dim=-1) * self.config.learned_prior
@@ -246,14 +263,12 @@ class DisCo(nn.Module):
         config, domain = self.config, self.domains[side]
         recommendation = torch.lerp(
             domain.recommendation_loss(own["users"], own["items"]),
-            domain.recommendation_loss(
-                domain.decoder(source["pairs_to_decode"]), own["pair_items"]
-            ),
+            domain.recommendation_loss(domain.decode(source["pairs_to_decode"]), own["pair_items"]),
             config.decoded_share,
         )
         if config.contrast_weight == 0:
             return {"recommendation": recommendation}
-        online, decoded = own["contrast_users"], domain.decoder(source["contrast_pairs_to_decode"])
+        online, decoded = own["contrast_users"], domain.decode(source["contrast_pairs_to_decode"])
         shared = self.overlap[batch.contrast_pairs, side]
         target, shared_target = domain.intents(batch.contrast_users, shared, momentum=True)
         walk = self._walk(shared_target, config.walk_alpha).mean(dim=0)

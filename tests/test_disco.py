@@ -20,6 +20,7 @@ def make(**changes):
         intents=3,
         layers=2,
         dropout=0,
+        decoder_noise=0,
         init_std=0.1,
         walk_temperature=0.7,
         orthogonality_weight=0.5,
@@ -212,6 +213,15 @@ def test_matches_the_equations(device, switch):
     moved = [DomainBatch(*(ids.to(device) for ids in batch)) for batch in batches]
     found = outcome(model, model.to(device).loss(*moved))
     assert_near(found, outcome(twin, literal_loss(twin, graphs, batches)))
+
+
+def test_the_decoder_has_noise_in_training_alone():
+    model, _, batches = make(decoder=False, decoder_noise=0.5)
+    z = 3 * torch.randn(2000, 3, 4)
+    assert (model.a.decode(z) - z).std().item() == pytest.approx(1.5, rel=0.05)
+    first, second = (model.loss(*batches) for _ in range(2))
+    assert {name for name in first if first[name] != second[name]} == {"recommendation", "inter"}
+    assert model.eval().a.decode(z).equal(z)
 
 
 def test_cold_users_are_scored_from_the_decoder():

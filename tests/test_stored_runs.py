@@ -32,4 +32,5 @@ def test_opens_with_its_figures_and_resumes(folder, tmp_path):
         run.data, out=shutil.copytree(folder, tmp_path / "run"), resume=True, epochs=3
     )
     assert resumed.history[:2] == run.history
+    assert getattr(resumed.model.config, "decoder_noise", 0) == 0  # as it was trained
     assert torch.tensor(list(resumed.history[2]["loss"].values())).isfinite().all()

@@ -83,8 +83,8 @@ def fit(
         **stored.get("data_options", {}) | {k: v for k, v in settings.items() if k in _DATA_OPTIONS}
     )
     config_class = TASKS[model].config_class
-    if stored:  # a setting that is newer than the run has its default
-        stored["config"] = dataclasses.asdict(config_class(**stored["config"]))
+    if stored:
+        stored["config"] = dataclasses.asdict(config_class.stored(stored["config"]))
     config = (
         config_class(**stored["config"]) if stored and not preset else config_class.preset(preset)
     )
@@ -207,7 +207,7 @@ def _load(
 def _build(description: Mapping[str, Any], data: Split | CrossSplit, device: torch.device) -> Task:
     kind, seed = TASKS[description["model"]], description["seed"]
     with seeded(device, seed, 0):
-        return kind(data, kind.config_class(**description["config"]), seed, device)
+        return kind(data, kind.config_class.stored(description["config"]), seed, device)
 
 
 def _restore(folder: RunFolder, trainer: Trainer) -> None:

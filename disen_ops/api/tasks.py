@@ -228,7 +228,7 @@ class DisCoTask(Task):
         return (
             walks
             + weights
-            + sum(_peak_bytes(d, config.dim, tables, 70, batch_rows) for d in data.domains)
+            + sum(_peak_bytes(d, config.dim, tables, 50, batch_rows) for d in data.domains)
         )
 
     def _batch(self, everyone: EdgeSampler, overlapping: EdgeSampler) -> DomainBatch:
