@@ -71,7 +71,7 @@ def load_domains(
             raise DataError("DisCo needs two domains: give two tables")
         _refuse_options(paths[0], options, allowed=())
         return read_cdrib(paths[0])
-    if misplaced := {"split", "valid_share", "test_share"} & set(options.changed()):
+    if misplaced := {"split", "valid_share", "test_share"} & set(_given(options)):
         raise DataError(f"{_flag(misplaced.pop())} does not apply to two domains; see --cold-share")
     whole = dataclasses.replace(
         options, valid_share=0, test_share=0, cold_share=DataOptions.cold_share
@@ -80,12 +80,39 @@ def load_domains(
     return cold_start_split(a, b, seed=seed, cold_share=options.cold_share)
 
 
+def load_data(
+    first: Any,
+    second: Any = None,
+    options: DataOptions | None = None,
+    seed: int = 0,
+    *,
+    domains: int | None = None,
+) -> Split | CrossSplit:
+    """One domain or two, as the sources hold; `domains` demands that many."""
+    if domains == 1 and (second is not None or isinstance(first, CrossSplit)):
+        raise DataError("this model takes one domain, but the data has two")
+    is_pair = isinstance(first, str | os.PathLike) and cdrib_sibling(locate(first)) is not None
+    if (
+        domains == 2
+        or second is not None
+        or isinstance(first, CrossSplit)
+        or (is_pair and not domains)
+    ):
+        return load_domains(first, second, options, seed)
+    return load_split(first, options, seed)
+
+
+def _given(options: DataOptions) -> list[str]:
+    harmless = [("split", "random"), ("dislikes", "keep")]
+    return [name for name, value in options.changed().items() if (name, value) not in harmless]
+
+
 def _flag(option: str) -> str:
     return "--" + option.replace("_", "-")
 
 
 def _refuse_options(folder: Path, options: DataOptions, allowed: tuple[str, ...]) -> None:
-    if ignored := [name for name in options.changed() if not name.endswith(allowed)]:
+    if ignored := [name for name in _given(options) if not name.endswith(allowed)]:
         raise DataError(f"{_flag(ignored[0])} does not apply to {folder}, which is already split")
 
 

@@ -1,51 +1,114 @@
 """How to read, filter and split a user's own interactions."""
 
+import codecs
 import dataclasses
-from typing import Any, Literal, get_args
+import math
+import numbers
+from typing import Any, Literal, get_args, get_origin
 
-from disen_ops.data.split import DataError
+from disen_ops.data.errors import DataError
 
-SplitKind = Literal["random", "leave-one-out", "time"]
+
+class _Usual(float):
+    """A default share. The same number, given, is a request: it is applied or refused."""
+
+
+def _option(text: str, default: Any = None) -> Any:
+    return dataclasses.field(default=default, metadata={"help": text})
+
+
+def flag(option: str) -> str:
+    return "--" + option.replace("_", "-")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DataOptions:
     """A column is given by its name, or by its position from 1."""
 
-    user_column: str | None = None
-    item_column: str | None = None
-    time_column: str | None = None
-    rating_column: str | None = None
-    time_format: str | None = None
-    min_rating: float | None = None
-    min_user_interactions: int = 1
-    min_item_interactions: int = 1
-    split: SplitKind = "random"
-    valid_share: float = 0.1
-    test_share: float = 0.1
-    cold_share: float = 0.2
+    user_column: str | None = _option("The users' column: a name, or a position from 1.")
+    item_column: str | None = _option("The items' column.")
+    time_column: str | None = _option("The times' column.")
+    rating_column: str | None = _option("The ratings' column.")
+    weight_column: str | None = _option("A column of weights, 0 or more; a pair's weights add.")
+    time_format: str | None = _option("How times are written, such as %d/%m/%Y.")
+    encoding: str | None = _option("The text's encoding, if not UTF-8, UTF-16 or cp1252.")
+    sheet: str | None = _option("The workbook's sheet, by name.")
+    layout: Literal["table", "lists"] | None = _option(
+        "Whether a line of text is one interaction, or a user and all its items."
+    )
+    where: tuple[str, ...] = _option(
+        "Keep only rows with COLUMN=VALUE, or drop those with COLUMN!=VALUE. Repeatable.", ()
+    )
+    min_rating: float | None = _option("Drop rows rated below this.")
+    dislikes: Literal["drop", "keep"] = _option(
+        "What to do with negative ratings, and the 0 of a 0/1 rating.", "drop"
+    )
+    min_user_interactions: int = _option("Drop users with fewer interactions.", 1)
+    min_item_interactions: int = _option("Drop items with fewer interactions.", 1)
+    split: Literal["latest", "random", "leave-one-out", "time"] | None = _option(
+        "What is held out. By default each user's latest, or at random with no time column."
+    )
+    valid_share: float = _option("The share held out for validation.", _Usual(0.1))
+    test_share: float = _option("The share held out for the test.", _Usual(0.1))
+    cold_share: float = _option("The share of two domains' shared users held out.", _Usual(0.2))
 
     def __post_init__(self) -> None:
-        if self.split not in get_args(SplitKind):
+        for field in dataclasses.fields(self):
+            if (value := getattr(self, field.name)) is not field.default and type(
+                value
+            ) is not _Usual:
+                object.__setattr__(self, field.name, _plain(value, field.type, field.name))
+        if not (min(self.shares()) >= 0 and sum(self.shares()) < 1):
             raise DataError(
-                f"split must be one of {', '.join(get_args(SplitKind))}, not {self.split!r}"
+                "--valid-share and --test-share must be 0 or more and add to under 1,"
+                f" not {self.shares()}"
             )
-        shares = self.valid_share, self.test_share
-        if not (min(shares) >= 0 and sum(shares) < 1):
-            raise DataError(
-                f"the valid and test shares must be 0 or more and add to under 1, not {shares}"
-            )
+        if bad := [condition for condition in self.where if "=" not in condition[1:]]:
+            raise DataError(f"--where takes COLUMN=VALUE or COLUMN!=VALUE, not {bad[0]!r}")
+        try:
+            "".encode(codecs.lookup(self.encoding or "utf-8").name)
+        except LookupError:
+            raise DataError(f"--encoding {self.encoding} is not a known encoding") from None
 
     def changed(self) -> dict[str, Any]:
-        """The options that are not at their defaults."""
+        """The options that are not at their defaults, as JSON holds them."""
         values = {field: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return {field.name: value for field, value in values.items() if value != field.default}
+        return {
+            field.name: list(value) if isinstance(value, tuple) else value
+            for field, value in values.items()
+            if value != field.default or (type(value) is float and type(field.default) is _Usual)
+        }
+
+    def shares(self) -> tuple[float, float]:
+        """For validation and for the test."""
+        return self.valid_share, self.test_share
 
     def column(self, role: str) -> str | None:
-        chosen = getattr(self, f"{role}_column")
-        return None if chosen is None else str(chosen)
+        chosen: str | None = getattr(self, f"{role}_column")
+        return chosen
 
     def roles(self) -> list[str]:
         """The columns that are read: a time or a rating only where it is used."""
-        timed = self.split != "random"
+        timed = self.split not in (None, "random")
         return ["user", "item"] + ["rating"] * (self.min_rating is not None) + ["time"] * timed
+
+
+def _plain(value: Any, annotation: Any, name: str) -> Any:
+    """A value as the built-in type that its annotation names."""
+    value = value.item() if getattr(value, "ndim", None) == 0 else value
+    if get_origin(annotation) is tuple:
+        if isinstance(value, dict):
+            return tuple(f"{column}={wanted}" for column, wanted in value.items())
+        return tuple(map(str, value if isinstance(value, list | tuple) else [value] * bool(value)))
+    kind = annotation if get_origin(annotation) in (None, Literal) else get_args(annotation)[0]
+    is_number = isinstance(value, numbers.Real) and math.isfinite(value)
+    if value in get_args(kind):
+        return value
+    if (kind is str and isinstance(value, str | int)) or (kind is float and is_number):
+        return kind(value)
+    if kind is int and is_number and value == int(value) and value >= 0:
+        return int(value)
+    wanted = {str: "text", int: "a whole number, 0 or more", float: "a number"}.get(kind)
+    raise DataError(
+        f"{flag(name)} must be {wanted or 'one of ' + ', '.join(get_args(kind))}, not {value!r}"
+    )

@@ -9,13 +9,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from disen_ops.data.errors import DataError as DataError
 from disen_ops.graph import Graph
 
 PARTS = ("train", "valid", "test")
-
-
-class DataError(ValueError):
-    """Data that cannot be used as it is. The message names the cause."""
 
 
 def union(*graphs: Graph) -> Graph:
@@ -29,8 +26,8 @@ def union(*graphs: Graph) -> Graph:
 
 
 def subset(graph: Graph, keep: Tensor) -> Graph:
-    """The edges where `keep`, in the order of `graph.edges()`, is true; with weight 1."""
-    return graph.filtered(keep).binary()
+    """The edges where `keep`, in the order of `graph.edges()`, is true; with their weights."""
+    return graph.filtered(keep)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,6 +81,8 @@ class Split:
         for part in map(self.part, PARTS):
             digest.update(part.offsets.cpu().numpy().data)
             digest.update(part.cols.cpu().numpy().data)
+            if (part.weight != 1).any():
+                digest.update(part.weight.cpu().numpy().data)
         return digest.hexdigest()[:16]
 
     def summary(self) -> dict[str, Any]:
@@ -134,7 +133,9 @@ class CrossSplit:
             rows, cols = graph.edges()
             known = counterpart[rows] >= 0
             shape = len(source.user_ids), len(target.item_ids)
-            return Graph.from_edges(counterpart[rows[known]], cols[known], shape)
+            return Graph.from_edges(
+                counterpart[rows[known]], cols[known], shape, graph.weight[known]
+            )
 
         train, valid, test = (moved(target.part(part)) for part in PARTS)
         return Split(target.name, train, valid, test, source.user_ids, target.item_ids)

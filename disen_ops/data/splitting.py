@@ -43,9 +43,10 @@ def split_events(name: str, events: Events, options: DataOptions, seed: int) -> 
             [item_ids[i] for i in items.tolist()],
         )
 
+    graph = graph.binary()
     part = _assign(graph, times, options, torch.Generator().manual_seed(seed))
     protocol = {
-        "split": options.split,
+        "split": options.split or "random",
         "seed": seed,
         "columns": events.columns,
         "dropped": {reason: count for reason, count in dropped.items() if count},
@@ -72,7 +73,7 @@ def _assign(
     """Each edge's part."""
     edges, degrees = graph.num_edges, graph.degrees()
     part = torch.zeros(edges, dtype=torch.int8)
-    held = {_VALID: options.valid_share + options.test_share, _TEST: options.test_share}
+    held = {_VALID: sum(options.shares()), _TEST: options.shares()[1]}
     if options.split == "leave-one-out":
         # A user's last interaction, and the one before. Equal or missing times fall at random.
         order = torch.randperm(edges, generator=generator)
