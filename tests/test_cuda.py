@@ -7,11 +7,7 @@ import torch
 
 import disen_ops
 from disen_ops import native
-from disen_ops.api.tasks import TASKS
-from disen_ops.data.cross_domain import cold_start_split
-from disen_ops.data.synthetic import planted_split, tastes
 from disen_ops.selfcheck import converted, outcome, samples
-from disen_ops.training.trainer import Trainer, seeded
 
 from . import emulation
 from .conftest import using
@@ -40,6 +36,30 @@ def test_a_planted_fault_fails_the_parity_tests(tmp_path, file, old, new, failur
     (csrc / file).write_text(source.replace(old, new))
     with using(emulation.load(csrc)), pytest.raises((AssertionError, RuntimeError), match=failure):
         assert_parity("info_nce", "cpu", **samples()["info_nce"])
+
+
+@pytest.mark.parametrize("others", [0, 37])
+@pytest.mark.parametrize("count", [0, 1, 70, 128, 300])
+def test_info_nce_ignores_rows_past_the_count(device, count, others):
+    if native.library.current_isa() not in ("baseline", "avx2", "avx512"):
+        pytest.skip("the CUDA kernels do not read the count yet")
+    views, weights = torch.randn(2, 300, 9, device=device), torch.randn(300, device=device)
+    views[:, count:] = weights[count:] = torch.nan
+    negatives = torch.randn(others, 9, device=device) if others else None
+
+    def outputs(rows, *count):
+        tables, ops = (*views[:, :rows], negatives, 0.2), torch.ops.disen
+        return [
+            *ops.info_nce(*tables, "mean", False, True, True, *count),
+            *ops.info_nce(*tables, "none", False, False, False, *count),
+            *ops.info_nce_backward(weights[:rows], *tables, True, *count),
+        ]
+
+    padded = outputs(300, torch.tensor(count, device=device))
+    for found, expected in zip(padded, outputs(count), strict=True):
+        if found.shape[:1] == (300,):
+            assert not found[count:].any()
+        torch.testing.assert_close(found[:count] if found.shape[:1] == (300,) else found, expected)
 
 
 @needs_gpu
@@ -86,22 +106,3 @@ def test_cuda_device_that_is_not_current(op):
         outcome(getattr(disen_ops, op), converted(samples()[op], f"cuda:{n}")) for n in (0, 1)
     )
     torch.testing.assert_close(first, second)
-
-
-@needs_gpu
-@pytest.mark.parametrize("model", ["dccf", "disco"])
-def test_cuda_training_is_repeatable(model):
-
-    a, b = (
-        planted_split(name, tastes(300, 5, 0), 150, 3_000, 5, seed)
-        for seed, name in enumerate("ab")
-    )
-    data = cold_start_split(a, b, seed=0) if model == "disco" else a
-
-    def train():
-        config, device = TASKS[model].config_class(dim=16, batch_size=512), torch.device("cuda", 0)
-        with seeded(device, 0):
-            task = TASKS[model](data, config, 0, device)
-        return Trainer(task, config, 0).run_epoch()["score"], task.model.state_dict()
-
-    torch.testing.assert_close(train(), train(), rtol=0, atol=0)

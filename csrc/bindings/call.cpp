@@ -107,6 +107,11 @@ Selection Call::selection(const Optional& rows, int64_t available) {
 
 void Call::gathers(int64_t width) { backend_ = &for_gathers(*backend_, width); }
 
+bool Call::runs_cuda() const {
+  const std::string isa = current_isa();
+  return first_.is_cuda() || !(isa == "baseline" || isa.starts_with("avx"));
+}
+
 Tensor Call::empty(const Shape& sizes, bool wanted, ScalarType type) const {
   if (!wanted) return empty({0}, true, type);
   Shape strides(sizes.size(), 1);
@@ -140,7 +145,9 @@ Units Call::units(const Tensor& tensor, const char* name, const Shape& sizes) {
 }
 
 void Call::unit_backward(const Units& units, float* grad) {
-  if (grad) run(UnitBackwardArgs{units.rows, units.width, units.unit, units.inverse_norm, grad});
+  if (grad)
+    run(UnitBackwardArgs{units.rows, units.width, units.unit, units.inverse_norm, grad,
+                         units.count});
 }
 
 void* Call::allocate(int64_t bytes) {

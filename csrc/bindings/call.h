@@ -33,6 +33,7 @@ struct Units {
   int64_t rows, width;
   float* unit;
   float* inverse_norm;
+  const int64_t* count = nullptr;  // as in UnitBackwardArgs
 };
 
 class Call final : public Context {
@@ -57,6 +58,9 @@ class Call final : public Context {
   Selection selection(const Optional& rows, int64_t available);
   // Says that the kernels will gather rows this wide, so that the vectors can suit them.
   void gathers(int64_t width);
+
+  // Whether the kernels are CUDA's, on a GPU or in their emulation.
+  bool runs_cuda() const;
 
   // An output; with `wanted` false, a placeholder of no elements.
   Tensor empty(const Shape& sizes, bool wanted = true, ScalarType type = ScalarType::Float) const;

@@ -42,19 +42,19 @@ Shape kept_sizes(const Shape& sizes) {
   return {ceil_div(sizes[0], kKeptRows), sizes[2] + 1, kKeptRows};
 }
 
-std::tuple<Tensor, Tensor> intent_attention(Tensor x, Tensor prototypes, bool keep) {
+std::tuple<Tensor, Tensor> intent_attention(Tensor x, Tensor prototypes, bool keep, bool bf16) {
   Call call("intent_attention", x);
   const Shape sizes = attention_sizes(call, x, prototypes);
   const Shape nodes{sizes[0], sizes[1]}, intents{sizes[1], sizes[2]};
   const Tensor out = call.empty(nodes), kept = call.empty(kept_sizes(sizes), keep);
   call.run(IntentAttentionArgs{sizes[0], sizes[1], sizes[2], call.input(x, "x", nodes),
-                               call.input(prototypes, "prototypes", intents), data(out),
-                               data(kept)});
+                               call.input(prototypes, "prototypes", intents), data(out), data(kept),
+                               bf16});
   return {out, kept};
 }
 
 std::tuple<Tensor, Tensor> intent_attention_backward(Tensor grad, Tensor x, Tensor prototypes,
-                                                     Optional kept) {
+                                                     Optional kept, bool bf16) {
   Call call("intent_attention_backward", grad);
   const Shape sizes = attention_sizes(call, x, prototypes);
   const Shape nodes{sizes[0], sizes[1]}, intents{sizes[1], sizes[2]};
@@ -63,7 +63,7 @@ std::tuple<Tensor, Tensor> intent_attention_backward(Tensor grad, Tensor x, Tens
       sizes[0], sizes[1], sizes[2], call.input(x, "x", nodes),
       call.input(prototypes, "prototypes", intents),
       kept ? call.input(*kept, "kept", kept_sizes(sizes)) : nullptr,
-      call.input(grad, "grad", nodes), data(grad_x), data(grad_prototypes)});
+      call.input(grad, "grad", nodes), data(grad_x), data(grad_prototypes), bf16});
   return {grad_x, grad_prototypes};
 }
 
@@ -114,9 +114,11 @@ std::tuple<Tensor, Tensor> topk(Tensor queries, Tensor items, int64_t k, Optiona
 
 DISEN_OP(unit, "(Tensor v) -> (Tensor, Tensor)")
 DISEN_OP(unit_backward, "(Tensor grad, Tensor units, Tensor inverse_norm) -> Tensor")
-DISEN_OP(intent_attention, "(Tensor x, Tensor prototypes, bool keep) -> (Tensor, Tensor)")
-DISEN_OP(intent_attention_backward,
-         "(Tensor grad, Tensor x, Tensor prototypes, Tensor? kept) -> (Tensor, Tensor)")
+DISEN_OP(intent_attention,
+         "(Tensor x, Tensor prototypes, bool keep, bool bf16=False) -> (Tensor, Tensor)")
+DISEN_OP(
+    intent_attention_backward,
+    "(Tensor grad, Tensor x, Tensor prototypes, Tensor? kept, bool bf16=False) -> (Tensor, Tensor)")
 DISEN_OP(affinity_walk,
          "(Tensor z, int steps, float temperature, float alpha, bool squared) -> Tensor")
 DISEN_OP(topk,

@@ -1,5 +1,7 @@
 // torch.ops.disen: the losses. Each returns its gradients too when asked, since the sweep that
 // finds a loss is most of the way to them.
+#include <algorithm>
+
 #include "bindings/call.h"
 
 namespace disen {
@@ -7,27 +9,43 @@ namespace {
 
 float mean_weight(int64_t terms) { return terms ? 1.0 / terms : 0; }
 
+void clear_from(const Tensor& out, int64_t row) {
+  if (float* values = data(out)) {
+    std::fill(values + row * (out.numel() / out.size(0)), values + out.numel(), 0.0f);
+  }
+}
+
 // Returns each row's weighted loss, and the gradients of their sum: with `want_grad` for anchor
 // and positive, and with `want_negative` as well for the denominator, whichever tensor that is.
+// With a `count`, only that many rows of anchor and positive exist, and the others get zeros.
 std::tuple<Tensor, Tensor, Tensor, Tensor> contrast(Call& call, const Tensor& anchor,
                                                     const Tensor& positive,
                                                     const Optional& negatives, double temperature,
                                                     bool mean, const Optional& row_weight,
-                                                    bool bf16, bool want_grad, bool want_negative) {
+                                                    bool bf16, bool want_grad, bool want_negative,
+                                                    const Optional& count) {
   const Shape sizes = call.shape(anchor, "anchor", 2);
   const Shape others{negatives ? call.shape(*negatives, "negatives", 2)[0] : sizes[0], sizes[1]};
   call.require(others[0] > 0 || sizes[0] == 0, "negatives cannot be empty");
   want_negative &= want_grad;
-  const Units a = call.units(anchor, "anchor", sizes), p = call.units(positive, "positive", sizes);
+  Units a = call.units(anchor, "anchor", sizes), p = call.units(positive, "positive", sizes);
   const Units n = negatives ? call.units(*negatives, "negatives", others) : p;
   const Tensor loss = call.empty({sizes[0]});
   const Tensor grad_a = call.empty(sizes, want_grad), grad_p = call.empty(sizes, want_grad);
   const Tensor grad_n = call.empty(others, want_negative && negatives);
-  call.run(ContrastArgs{sizes[0], others[0], 1, sizes[1], call.inverse_temperature(temperature),
-                        mean ? mean_weight(sizes[0]) : 1,
+  if (count && call.runs_cuda()) {
+    a.count = p.count = call.input<int64_t>(*count, "count", {});
+  } else if (count) {
+    a.rows = p.rows = *call.input<int64_t>(*count, "count", {});
+    call.require(a.rows >= 0 && a.rows <= sizes[0], "count must lie between 0 and anchor's rows");
+    for (const Tensor& out : {loss, grad_a, grad_p}) clear_from(out, a.rows);
+  }
+  call.run(ContrastArgs{a.rows, negatives ? n.rows : p.rows, 1, sizes[1],
+                        call.inverse_temperature(temperature),
+                        mean && !a.count ? mean_weight(a.rows) : 1,
                         row_weight ? call.input(*row_weight, "grad", {sizes[0]}) : nullptr, a.unit,
                         p.unit, n.unit, data(loss), data(grad_a), data(grad_p),
-                        data(want_negative && !negatives ? grad_p : grad_n), bf16});
+                        data(want_negative && !negatives ? grad_p : grad_n), bf16, a.count, mean});
   call.unit_backward(a, data(grad_a));
   call.unit_backward(p, data(grad_p));
   call.unit_backward(n, data(grad_n));
@@ -37,20 +55,22 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> contrast(Call& call, const Tensor& an
 std::tuple<Tensor, Tensor, Tensor, Tensor> info_nce(Tensor anchor, Tensor positive,
                                                     Optional negatives, double temperature,
                                                     std::string reduction, bool bf16,
-                                                    bool want_grad, bool want_negative) {
+                                                    bool want_grad, bool want_negative,
+                                                    Optional count) {
   Call call("info_nce", anchor);
   auto result = contrast(call, anchor, positive, negatives, temperature, reduction == "mean",
-                         std::nullopt, bf16, want_grad, want_negative);
+                         std::nullopt, bf16, want_grad, want_negative, count);
   if (reduction != "none") std::get<0>(result) = call.total(std::get<0>(result));
   return result;
 }
 
 std::tuple<Tensor, Tensor, Tensor> info_nce_backward(Tensor grad, Tensor anchor, Tensor positive,
                                                      Optional negatives, double temperature,
-                                                     bool want_negative) {
+                                                     bool want_negative, Optional count) {
   Call call("info_nce_backward", grad);
-  const auto [loss, grad_a, grad_p, grad_n] = contrast(
-      call, anchor, positive, negatives, temperature, false, grad, false, true, want_negative);
+  const auto [loss, grad_a, grad_p, grad_n] =
+      contrast(call, anchor, positive, negatives, temperature, false, grad, false, true,
+               want_negative, count);
   return {grad_a, grad_p, grad_n};
 }
 
@@ -80,7 +100,8 @@ std::tuple<Tensor, Tensor> intra_domain_loss(Tensor online, Tensor target, doubl
 
 std::tuple<Tensor, Tensor, Tensor> inter_domain_loss(Tensor decoded, Tensor target,
                                                      Tensor log_prior, Tensor walk,
-                                                     double temperature, bool want_grad) {
+                                                     double temperature, bool want_grad,
+                                                     bool bf16) {
   Call call("inter_domain_loss", decoded);
   const Shape sizes = call.shape(decoded, "decoded", 3);
   const int64_t rows = sizes[0], heads = sizes[1];
@@ -91,7 +112,7 @@ std::tuple<Tensor, Tensor, Tensor> inter_domain_loss(Tensor decoded, Tensor targ
   call.run(InterDomainArgs{
       rows, heads, sizes[2], call.inverse_temperature(temperature), mean_weight(rows), a.unit,
       n.unit, call.input(log_prior, "log_prior", {rows, heads}),
-      call.input(walk, "walk", {rows, rows}), data(loss), data(grad), data(grad_prior)});
+      call.input(walk, "walk", {rows, rows}), data(loss), data(grad), data(grad_prior), bf16});
   call.unit_backward(a, data(grad));
   return {call.total(loss), grad, grad_prior};
 }
@@ -100,15 +121,16 @@ std::tuple<Tensor, Tensor, Tensor> inter_domain_loss(Tensor decoded, Tensor targ
 
 DISEN_OP(info_nce,
          "(Tensor anchor, Tensor positive, Tensor? negatives, float temperature, str reduction, "
-         "bool bf16, bool want_grad, bool want_negative) -> (Tensor, Tensor, Tensor, Tensor)")
+         "bool bf16, bool want_grad, bool want_negative, Tensor? count=None) -> (Tensor, Tensor, "
+         "Tensor, Tensor)")
 DISEN_OP(info_nce_backward,
          "(Tensor grad, Tensor anchor, Tensor positive, Tensor? negatives, float temperature, "
-         "bool want_negative) -> (Tensor, Tensor, Tensor)")
+         "bool want_negative, Tensor? count=None) -> (Tensor, Tensor, Tensor)")
 DISEN_OP(intra_domain_loss,
          "(Tensor online, Tensor target, float temperature, int steps, float affinity_temperature, "
          "float alpha, bool bf16, bool want_grad) -> (Tensor, Tensor)")
 DISEN_OP(inter_domain_loss,
          "(Tensor decoded, Tensor target, Tensor log_prior, Tensor walk, float temperature, "
-         "bool want_grad) -> (Tensor, Tensor, Tensor)")
+         "bool want_grad, bool bf16=False) -> (Tensor, Tensor, Tensor)")
 
 }  // namespace disen

@@ -139,7 +139,7 @@ AggregateLayer aggregate_layer(Call& call, const Tensor& w1, const Tensor& w2, d
 std::tuple<Tensor, Tensor, Tensor> intent_aggregate(Tensor x, Tensor w1, Tensor w2, Tensor weight,
                                                     Tensor, Optional rows, Tensor offsets,
                                                     Tensor cols, Tensor t_offsets, Tensor, Tensor,
-                                                    double negative_slope) {
+                                                    double negative_slope, bool bf16) {
   Call call("intent_aggregate", x);
   const Csr graph = call.csr(offsets, cols, t_offsets.numel() - 1);
   const Selection selected = call.selection(rows, square_size(call, graph));
@@ -150,14 +150,14 @@ std::tuple<Tensor, Tensor, Tensor> intent_aggregate(Tensor x, Tensor w1, Tensor 
                                      true, ScalarType::Int);
   call.run(IntentAggregateArgs{graph, selected, layer, call.input(weight, "weight", {graph.edges}),
                                call.input(x, "x", {graph.rows, layer.width}), data(out),
-                               data(message), data<uint32_t>(positive)});
+                               data(message), data<uint32_t>(positive), bf16});
   return {out, message, positive};
 }
 
 std::tuple<Tensor, Tensor, Tensor> intent_aggregate_backward(
     Tensor grad, Tensor message, Tensor positive, Tensor x, Tensor w1, Tensor w2, Tensor weight,
     Tensor t_weight, Optional rows, Tensor offsets, Tensor cols, Tensor t_offsets, Tensor t_cols,
-    Tensor t_order, double negative_slope) {
+    Tensor t_order, double negative_slope, bool bf16) {
   Call call("intent_aggregate_backward", grad);
   const Pattern graph = call.pattern(offsets, cols, t_offsets, t_cols, t_order);
   const int64_t nodes = square_size(call, graph.forward), edges = graph.forward.edges;
@@ -173,7 +173,7 @@ std::tuple<Tensor, Tensor, Tensor> intent_aggregate_backward(
       call.input<uint32_t>(positive, "positive",
                            {selected.count, sign_words(layer.heads * layer.head_width)}),
       call.input(grad, "grad", {selected.count, layer.heads, layer.head_width}), data(grad_x),
-      data(grad_w1), data(grad_w2)});
+      data(grad_w1), data(grad_w2), bf16});
   return {grad_x, grad_w1, grad_w2};
 }
 
@@ -193,10 +193,10 @@ DISEN_OP(masked_propagate_backward,
 DISEN_OP(
     intent_aggregate,
     "(Tensor x, Tensor w1, Tensor w2, Tensor weight, Tensor t_weight, Tensor? rows, " DISEN_PATTERN
-    ", float negative_slope) -> (Tensor, Tensor, Tensor)")
+    ", float negative_slope, bool bf16=False) -> (Tensor, Tensor, Tensor)")
 DISEN_OP(intent_aggregate_backward,
          "(Tensor grad, Tensor message, Tensor positive, Tensor x, Tensor w1, Tensor w2, "
          "Tensor weight, Tensor t_weight, Tensor? rows, " DISEN_PATTERN
-         ", float negative_slope) -> (Tensor, Tensor, Tensor)")
+         ", float negative_slope, bool bf16=False) -> (Tensor, Tensor, Tensor)")
 
 }  // namespace disen

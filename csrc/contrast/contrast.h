@@ -24,7 +24,11 @@ struct ContrastArgs {
   float* grad_anchor;
   float* grad_positive;
   float* grad_negative;
-  bool bf16;  // allows products in bfloat16
+  bool bf16;  // allows products of reduced precision
+  // The rest is for the CUDA kernels, and needs one head. Only the first *count rows exist, also as
+  // negatives when `negative` is `positive`; the others get zeros. Null for every row.
+  const int64_t* count = nullptr;
+  bool mean = false;  // with a count, `weight` is to be divided by it
 };
 
 DISEN_SHARED float weight_of(const ContrastArgs& args, int64_t row) {

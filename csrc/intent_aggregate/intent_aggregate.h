@@ -26,6 +26,7 @@ struct IntentAggregateArgs {
   float* out;           // [rows.count, heads, head_width]
   float* message;       // [rows.count, width]: m
   uint32_t* positive;   // [rows.count, sign_words]
+  bool bf16;            // allows products of reduced precision
 };
 
 struct IntentAggregateBackwardArgs {
@@ -41,6 +42,7 @@ struct IntentAggregateBackwardArgs {
   float* grad_x;
   float* grad_w1;
   float* grad_w2;
+  bool bf16;
 };
 
 }  // namespace disen

@@ -14,6 +14,7 @@ struct IntentAttentionArgs {
   const float* prototypes;  // [width, intents]
   float* out;               // [rows, width]
   float* kept;              // or null
+  bool bf16;                // allows products of reduced precision
 };
 
 struct IntentAttentionBackwardArgs {
@@ -24,6 +25,7 @@ struct IntentAttentionBackwardArgs {
   const float* grad;
   float* grad_x;
   float* grad_prototypes;
+  bool bf16;
 };
 
 }  // namespace disen

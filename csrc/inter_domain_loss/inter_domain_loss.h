@@ -20,6 +20,7 @@ struct InterDomainArgs {
   float* loss;             // [rows]
   float* grad_decoded;     // for the unit vectors; null for no gradients
   float* grad_log_prior;
+  bool bf16;  // allows products of reduced precision
 };
 
 }  // namespace disen

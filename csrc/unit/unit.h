@@ -20,6 +20,7 @@ struct UnitBackwardArgs {
   const float* unit;
   const float* inverse_norm;
   float* grad;
+  const int64_t* count = nullptr;  // for the CUDA kernel: rows from *count on are left alone
 };
 
 // A NaN fails the comparison, and so is kept.
