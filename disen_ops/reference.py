@@ -4,7 +4,7 @@ Each function has the signature of its twin in `disen_ops`, which documents it a
 arguments. These are written to be read, and do keep [E, D] tensors and whole score matrices.
 """
 
-import math
+from collections.abc import Callable
 from typing import Literal
 
 import torch
@@ -88,32 +88,46 @@ def info_nce(
     temperature: float,
     reduction: Reduction = "mean",
     method: Method = "exact",
+    count: Tensor | None = None,
 ) -> Tensor:
-    units = [unit(view) for view in (anchor, positive, negatives) if view is not None]
-    return info_nce_of_units(units[0], units[1], units[-1], temperature, reduction, method)
+    return info_nce_with(unit, anchor, positive, negatives, temperature, reduction, method, count)
 
 
 @full_precision(loss=True)
-def info_nce_of_units(
+def info_nce_with(
+    unit: Callable[[Tensor], Tensor],
     anchor: Tensor,
     positive: Tensor,
-    negatives: Tensor,
+    negatives: Tensor | None,
     temperature: float,
     reduction: Reduction,
     method: Method,
+    count: Tensor | None,
 ) -> Tensor:
+    """`info_nce` on any back end's `unit`, which is all that "moments" needs of one."""
+    rows, absent = anchor.new_full((), max(anchor.shape[0], 1)), None
+    if count is not None:
+        absent = torch.arange(anchor.shape[0], device=anchor.device) >= count
+        anchor, positive = (view.masked_fill(absent[:, None], 0) for view in (anchor, positive))
+        rows = rows.minimum(count.clamp(min=1))
+    anchor, positive = unit(anchor), unit(positive)
+    keys = positive if negatives is None else unit(negatives)
     if method == "exact":
-        partition = (anchor @ negatives.T / temperature).logsumexp(dim=-1)
-        losses = partition - (anchor * positive).sum(dim=-1) / temperature
+        logits = anchor @ keys.T / temperature
+        if absent is not None and negatives is None:
+            logits = logits.masked_fill(absent & ~absent[:, None], -torch.inf)
+        losses = logits.logsumexp(dim=-1) - (anchor * positive).sum(dim=-1) / temperature
     else:
-        count = max(negatives.shape[0], 1)
-        mean = negatives.sum(dim=0) / count
-        covariance = negatives.T @ negatives / count - mean.outer(mean)
+        size = rows if negatives is None else keys.new_full((), max(keys.shape[0], 1))
+        mean = keys.sum(dim=0) / size
+        covariance = keys.T @ keys / size - mean.outer(mean)
         slope = torch.addmm(mean, anchor, covariance / (2 * temperature))
-        losses = math.log(count) + (anchor * (slope - positive)).sum(dim=-1) / temperature
+        losses = size.log() + (anchor * (slope - positive)).sum(dim=-1) / temperature
+    if absent is not None:
+        losses = losses.masked_fill(absent, 0)
     if reduction == "none":
         return losses
-    return _mean(losses) if reduction == "mean" else losses.sum()
+    return losses.sum() / rows if reduction == "mean" else losses.sum()
 
 
 @full_precision()

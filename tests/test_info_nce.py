@@ -150,3 +150,24 @@ def test_moments_are_close_on_spread_rows_and_refuse_low_temperatures():
         info_nce(**views | {"temperature": 0.99}, method="moments")
     with pytest.raises(ValueError, match="'exact' or 'moments', not 'fast'"):
         info_nce(**views, method="fast")
+
+
+@pytest.mark.parametrize("method", ["exact", "moments"])
+@pytest.mark.parametrize("others", [None, 9])
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("count", [0, 1, 37, 70, 99])
+def test_only_the_first_count_rows_exist(device, method, others, reduction, count):
+    views = {"anchor": variable(70, 12), "positive": variable(70, 12)}
+    settings = {"temperature": 1.0, "method": method, "reduction": reduction}
+    settings["negatives"] = variable(others, 12) if others else None
+    for view in views.values():
+        view.detach()[count:] = torch.nan
+
+    def sliced(anchor, positive, **rest):
+        loss = reference.info_nce(anchor[:count], positive[:count], **rest)
+        return torch.cat([loss, torch.zeros(70 - len(loss))]) if loss.dim() else loss
+
+    arguments = views | settings | {"count": torch.tensor(count)}
+    expected = outcome(sliced, views | settings)
+    torch.testing.assert_close(outcome(reference.info_nce, arguments), expected)
+    torch.testing.assert_close(outcome(info_nce, converted(arguments, device)), expected)

@@ -4,7 +4,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from disen_ops import native, reference
+from disen_ops import reference
+from disen_ops.backends import choice
 from disen_ops.ops import registry
 from disen_ops.ops.checks import Checks
 
@@ -34,7 +35,7 @@ def affinity_walk(
     dtype = _check.tensors(z)
     _check.temperature("temperature", temperature)
     _check.walk(z, steps, alpha)
-    if steps == 0 or not native.serves(z, dtype):
+    if steps == 0 or not choice.serves("affinity_walk", z, dtype):
         return reference.affinity_walk(
             z, steps=steps, temperature=temperature, alpha=alpha, squared=squared
         )

@@ -99,6 +99,18 @@ class Checks:
             raise self.error(f"rows is on {rows.device} but x is on {like.device}")
         return rows.long()
 
+    def device_count(self, count: Tensor | None, like: Tensor) -> None:
+        """Its value is not read here: one outside the rows is clamped to them."""
+        if count is None:
+            return
+        if not isinstance(count, Tensor) or count.dtype != torch.int64:
+            found = count.dtype if isinstance(count, Tensor) else type(count).__name__
+            raise TypeError(f"{self.op}: count must be an int64 tensor, not {found}")
+        if count.dim() != 0:
+            raise self.error(f"count must have no axes, but its shape is {list(count.shape)}")
+        if count.device != like.device:
+            raise self.error(f"count is on {count.device} but the tensors are on {like.device}")
+
     def number(self, name: str, value: float, low: float, high: float = math.inf) -> None:
         if not isinstance(value, int | float | numbers.Real):
             raise TypeError(f"{self.op}: {name} must be a number, not {type(value).__name__}")

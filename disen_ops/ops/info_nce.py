@@ -3,6 +3,7 @@ from typing import Any
 from torch import Tensor
 
 from disen_ops import native, reference
+from disen_ops.backends import choice
 from disen_ops.ops import registry
 from disen_ops.ops.checks import Checks
 from disen_ops.ops.unit import unit
@@ -20,6 +21,7 @@ def info_nce(
     temperature: float,
     reduction: reference.Reduction = "mean",
     method: reference.Method = "exact",
+    count: Tensor | None = None,
 ) -> Tensor:
     """The InfoNCE loss on cosines (DCCF, Eq. 14).
 
@@ -35,6 +37,9 @@ def info_nce(
         method: "exact"; or "moments", an approximation in O((B + M) D^2) for temperatures of 1
             or more. With the unit negatives' mean and covariance, it takes the log-sum to be
             `log M + a @ mean / t + a @ cov @ a / (2 t^2)`.
+        count: a 0-d int64 tensor. Only the first `count` rows of `anchor` and `positive` exist:
+            the others may hold anything, and get a loss and a gradient of 0. It is read on the
+            device, so a batch of varying size needs no wait.
     """
     dtype = _check.tensors(anchor, positive, *(() if negatives is None else (negatives,)))
     _check.temperature("temperature", temperature)
@@ -46,16 +51,13 @@ def info_nce(
         raise _check.error(f"method must be 'exact' or 'moments', not {method!r}")
     if method == "moments" and temperature < 1:
         raise _check.error(f"method 'moments' needs a temperature of 1 or more, not {temperature}")
-    if not native.serves(anchor, dtype):
-        return reference.info_nce(
-            anchor, positive, negatives, temperature=temperature, reduction=reduction, method=method
+    _check.device_count(count, anchor)
+    is_served = choice.serves("info_nce", anchor, dtype)
+    if method == "moments" or count is not None or not is_served:
+        settings = temperature, reduction, method, count
+        return reference.info_nce_with(
+            unit if is_served else reference.unit, anchor, positive, negatives, *settings
         )
-    if method == "moments":
-        units = [unit(view) for view in (anchor, positive, negatives) if view is not None]
-        rough = reference.info_nce_of_units(
-            units[0], units[1], units[-1], temperature, reduction, method
-        )
-        return rough.to(loss_dtype(anchor, dtype))
     loss: Tensor = _forward(
         anchor.float(),
         positive.float(),

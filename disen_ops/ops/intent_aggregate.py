@@ -4,7 +4,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from disen_ops import native, reference
+from disen_ops import reference
+from disen_ops.backends import choice
 from disen_ops.graph import Graph
 from disen_ops.ops import registry
 from disen_ops.ops.checks import Checks
@@ -38,11 +39,13 @@ def intent_aggregate(
     Returns:
         [N, K, d]; with `rows`, [R, K, d].
     """
+    if run_op := registry.stand_in(graph):
+        return run_op(intent_aggregate, x, w1, w2, negative_slope, rows=rows)
     dtype = _check.tensors(x, w1, w2)
     _check.graph(graph, x, square=True)
     _check.number("negative_slope", negative_slope, -math.inf)
     rows = _check.rows(rows, x)
-    if not native.serves(x, dtype):
+    if not choice.serves("intent_aggregate", x, dtype):
         return reference.intent_aggregate(graph, x, w1, w2, negative_slope, rows=rows)
     sparse = graph.weight, graph.t_weight, rows, *graph.pattern
     out: Tensor = _forward(x.float(), w1.float(), w2.float(), *sparse, negative_slope)[0]

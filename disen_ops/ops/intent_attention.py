@@ -2,7 +2,8 @@ from typing import Any
 
 from torch import Tensor
 
-from disen_ops import native, reference
+from disen_ops import reference
+from disen_ops.backends import choice
 from disen_ops.ops import registry
 from disen_ops.ops.checks import Checks
 
@@ -23,7 +24,7 @@ def intent_attention(x: Tensor, prototypes: Tensor) -> Tensor:
         prototypes: [D, K], one intent a column.
     """
     dtype = _check.tensors(x, prototypes)
-    if not native.serves(x, dtype):
+    if not choice.serves("intent_attention", x, dtype):
         return reference.intent_attention(x, prototypes)
     width, intents = prototypes.shape
     is_wide = x.is_cpu and width >= 64 and intents <= 2 * width  # then reading beats recomputing

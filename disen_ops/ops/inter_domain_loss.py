@@ -2,7 +2,8 @@ from typing import Any
 
 from torch import Tensor
 
-from disen_ops import native, reference
+from disen_ops import reference
+from disen_ops.backends import choice
 from disen_ops.ops import registry
 from disen_ops.ops.checks import Checks
 from disen_ops.precision import loss_dtype
@@ -28,7 +29,7 @@ def inter_domain_loss(
     """
     dtype = _check.tensors(decoded, target, log_prior, walk)
     _check.temperature("temperature", temperature)
-    if not native.serves(decoded, dtype):
+    if not choice.serves("inter_domain_loss", decoded, dtype):
         return reference.inter_domain_loss(
             decoded, target, log_prior, walk, temperature=temperature
         )

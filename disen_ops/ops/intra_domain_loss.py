@@ -3,6 +3,7 @@ from typing import Any
 from torch import Tensor
 
 from disen_ops import native, reference
+from disen_ops.backends import choice
 from disen_ops.ops import registry
 from disen_ops.ops.checks import Checks
 from disen_ops.precision import loss_dtype
@@ -34,7 +35,7 @@ def intra_domain_loss(
     _check.temperature("temperature", temperature)
     _check.temperature("affinity_temperature", affinity_temperature)
     _check.walk(target, steps, alpha)
-    if not native.serves(online, dtype):
+    if not choice.serves("intra_domain_loss", online, dtype):
         return reference.intra_domain_loss(
             online,
             target,

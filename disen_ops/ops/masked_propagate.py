@@ -2,7 +2,8 @@ from typing import Any
 
 from torch import Tensor
 
-from disen_ops import native, reference
+from disen_ops import reference
+from disen_ops.backends import choice
 from disen_ops.graph import Graph
 from disen_ops.ops import registry
 from disen_ops.ops.checks import Checks
@@ -24,9 +25,11 @@ def masked_propagate(graph: Graph, keys: Tensor, x: Tensor) -> Tensor:
         keys: [N, C], the embeddings that the mask compares.
         x: [N, D], the embeddings to propagate.
     """
+    if run_op := registry.stand_in(graph):
+        return run_op(masked_propagate, keys, x)
     dtype = _check.tensors(keys, x)
     _check.graph(graph, x, square=True)
-    if not native.serves(x, dtype):
+    if not choice.serves("masked_propagate", x, dtype):
         return reference.masked_propagate(graph, keys, x)
     out: Tensor = _forward(keys.float(), x.float(), *graph.pattern)[0]
     return out.to(dtype)

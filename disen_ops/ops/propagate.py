@@ -2,7 +2,8 @@ from typing import Any
 
 from torch import Tensor
 
-from disen_ops import native, reference
+from disen_ops import reference
+from disen_ops.backends import choice
 from disen_ops.graph import Graph
 from disen_ops.ops import registry
 from disen_ops.ops.checks import Checks
@@ -28,6 +29,8 @@ def propagate(
     Returns:
         [M, D] or [M, K, d]; with `rows`, R in place of M.
     """
+    if run_op := registry.stand_in(graph):
+        return run_op(propagate, x, weight, rows=rows)
     if isinstance(weight, Tensor) and weight.dim() == 2:
         check = _check_weighted_intents
     else:
@@ -39,7 +42,7 @@ def propagate(
         raise _check.error(
             f"graph has {graph.num_edges} distinct edges but weight has {weight.shape[0]} rows"
         )
-    if not native.serves(x, dtype):
+    if not choice.serves("propagate", x, dtype):
         return reference.propagate(graph, x, weight, rows=rows)
     weights = (graph.weight, graph.t_weight) if weight is None else (weight.float(), None)
     out: Tensor = _forward(x.float(), *weights, rows, *graph.pattern)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from disen_ops import native
+from disen_ops.graph import Graph
 
 Gradients = tuple[Tensor | None, ...]
 Save = Callable[[Any, tuple[Any, ...], Any], None]
@@ -25,6 +26,11 @@ def wrappable(op: Callable[P, Tensor]) -> Callable[P, Tensor]:
         return wrappers[name](op, *args, **kwargs) if name in wrappers else op(*args, **kwargs)
 
     return call
+
+
+def stand_in(graph: object) -> Callable[..., Tensor] | None:
+    """The `run_op` of an object that stands for a graph, as a rank's share of one does."""
+    return None if isinstance(graph, Graph) else getattr(graph, "run_op", None)
 
 
 def define(name: str, fake: Callable[..., Any]) -> Callable[..., Any]:

@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from disen_ops import native, reference
+from disen_ops import reference
+from disen_ops.backends import choice
 from disen_ops.graph import Graph
 from disen_ops.ops import registry
 from disen_ops.ops.checks import Checks
@@ -41,7 +42,7 @@ def topk(
                 f"exclude must be [queries, items] = [{queries.shape[0]}, {items.shape[0]}],"
                 f" not {list(exclude.shape)}"
             )
-    if not native.serves(queries, dtype):
+    if not choice.serves("topk", queries, dtype):
         return reference.topk(queries, items, k, exclude)
     skipped = (None, None) if exclude is None else (exclude.offsets, exclude.cols)
     scores, ids = _forward(queries.float(), items.float(), k, *skipped)

@@ -2,13 +2,14 @@ from typing import Any
 
 from torch import Tensor
 
-from disen_ops import native, reference
+from disen_ops import reference
+from disen_ops.backends import choice
 from disen_ops.ops import registry
 
 
 def unit(v: Tensor) -> Tensor:
     """`reference.unit` in one pass, for the models. Its backward pass reads the result."""
-    if not native.serves(v, v.dtype):
+    if not choice.serves("unit", v, v.dtype):
         return reference.unit(v)
     out: Tensor = _forward(v.float())[0]
     return out
