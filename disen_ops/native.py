@@ -1,5 +1,6 @@
 """Loads the native library, and says which inputs it serves."""
 
+import hashlib
 import importlib
 import os
 import warnings
@@ -51,6 +52,10 @@ device_types = frozenset(
     if torch.version.cuda and _load_cuda(library)
     else ("cpu",)
 )
+library_hash = (
+    "" if library is None else hashlib.sha256(Path(str(library.__file__)).read_bytes()).hexdigest()
+)
+"""Names this build of the kernels. It is empty when there is none."""
 bf16_dots = library is not None and (
     library.has_fast_bf16() or os.environ.get("DISEN_OPS_BF16") == "1"
 )

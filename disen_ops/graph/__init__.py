@@ -3,24 +3,41 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
-from disen_ops import native
+from disen_ops.graph import seal
+from disen_ops.graph.arguments import (
+    MAX_SIZE,
+    as_tensor,
+    checked_shape,
+    checked_weight,
+    integers,
+    require,
+)
+from disen_ops.graph.csr import NAMES, Parts, edge_rows, from_csr, mapped, merged, shared, starts_of
 
-MAX_SIZE = 2**31 - 1
-"""The most rows, columns or edges of a graph: its indices are 32-bit."""
+__all__ = ["MAX_SIZE", "Graph", "multiply_with"]
+
+_product: Callable[[Graph, Tensor], Tensor] | None = None
+
+
+def multiply_with(function: Callable[[Graph, Tensor], Tensor]) -> None:
+    """Says what computes `graph @ x` for x [N, D]. The ops, which build on this module, do."""
+    global _product
+    _product = function
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Graph:
+class Graph(seal.Sealed):
     """A weighted sparse matrix in CSR form, with its transpose. Build one with `from_edges`.
 
-    It is validated once and must not be edited. Where the pattern or the weights are symmetric,
-    the transpose shares their tensors.
+    It is checked when it is made, and again if one of its tensors is edited. Where the pattern or
+    the weights are symmetric, the transpose shares their tensors.
     """
 
     offsets: Tensor  # [rows + 1], int64
@@ -32,6 +49,24 @@ class Graph:
     t_weight: Tensor
     t_order: Tensor
 
+    def __post_init__(self) -> None:
+        self._adopt(self._parts(), is_sound=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.verify()
+        return vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        require(state.keys() >= set(NAMES), "a stored graph lacks some of its tensors")
+        vars(self).update(state)
+        self.__post_init__()
+
+    def _parts(self) -> Parts:
+        return (
+            *(self.offsets, self.cols, self.weight, self.order),
+            *(self.t_offsets, self.t_cols, self.t_weight, self.t_order),
+        )
+
     @staticmethod
     def from_edges(rows: Any, cols: Any, shape: Sequence[int], weight: Any = None) -> Graph:
         """A graph from edges in any order. Repeated edges add; the default weight is 1.
@@ -41,16 +76,16 @@ class Graph:
             shape: (number of rows, number of columns).
             weight: [E], stored as float32. A learned weight goes to `propagate` instead.
         """
-        return _merged(rows, cols, shape, weight)[0]
+        return _sound(merged(rows, cols, shape, weight)[0])
 
     @staticmethod
     def with_slots(
         rows: Any, cols: Any, shape: Sequence[int], weight: Any = None
     ) -> tuple[Graph, Tensor]:
         """`from_edges`, and the place in `edges()` of each edge that was given."""
-        graph, sources, is_first = _merged(rows, cols, shape, weight)
+        parts, sources, is_first = merged(rows, cols, shape, weight)
         slots = is_first.cumsum(0).sub_(1)
-        return graph, torch.empty_like(slots).index_copy_(0, sources.long(), slots)
+        return _sound(parts), torch.empty_like(slots).index_copy_(0, sources.long(), slots)
 
     @staticmethod
     def from_scipy(matrix: Any) -> Graph:
@@ -61,7 +96,7 @@ class Graph:
     @staticmethod
     def from_torch(matrix: Tensor) -> Graph:
         """From a sparse COO or CSR tensor, or a dense one."""
-        _require(matrix.dim() == 2, f"the matrix must have two axes, not {matrix.dim()}")
+        require(matrix.dim() == 2, f"the matrix must have two axes, not {matrix.dim()}")
         coo = matrix.to_sparse_coo().coalesce()
         return Graph.from_edges(coo.indices()[0], coo.indices()[1], coo.shape, coo.values())
 
@@ -71,7 +106,7 @@ class Graph:
     ) -> Graph:
         """From PyG's [2, E] index. Its first row is the source: a column here, not a row."""
         shape = list(edge_index.shape)
-        _require(len(shape) == 2 and shape[0] == 2, f"edge_index must be [2, E], not {shape}")
+        require(len(shape) == 2 and shape[0] == 2, f"edge_index must be [2, E], not {shape}")
         if num_nodes is None:
             num_nodes = int(edge_index.max()) + 1 if edge_index.numel() else 0
         return Graph.from_edges(edge_index[1], edge_index[0], (num_nodes, num_nodes), edge_weight)
@@ -80,6 +115,7 @@ class Graph:
         """A `scipy.sparse.csr_array` with its own memory."""
         import scipy.sparse
 
+        self.verify()
         weight, cols, offsets = (t.cpu().numpy() for t in (self.weight, self.cols, self.offsets))
         return scipy.sparse.csr_array((weight, cols, offsets), shape=self.shape, copy=True)
 
@@ -92,9 +128,10 @@ class Graph:
         return coo.to_sparse(layout=layout)
 
     def __matmul__(self, x: Tensor) -> Tensor:
-        from disen_ops.ops.propagate import propagate  # the ops are built on this module
+        from disen_ops.ops.propagate import propagate  # until it fills the slot
 
-        return propagate(self, x[:, None])[:, 0] if x.dim() == 1 else propagate(self, x)
+        product = _product or propagate
+        return product(self, x[:, None])[:, 0] if x.dim() == 1 else product(self, x)
 
     @classmethod
     def __torch_function__(
@@ -126,13 +163,13 @@ class Graph:
     @property
     def T(self) -> Graph:
         """The transpose, at no cost."""
-        return Graph(
-            *(self.t_offsets, self.t_cols, self.t_weight, self.t_order),
-            *(self.offsets, self.cols, self.weight, self.order),
-        )
+        self.verify()
+        parts = self._parts()
+        return _sound(parts[4:] + parts[:4])
 
     def degrees(self) -> Tensor:
         """[rows], the number of edges in each row."""
+        self.verify()
         return self.offsets.diff()
 
     def edges(self) -> tuple[Tensor, Tensor]:
@@ -141,25 +178,36 @@ class Graph:
 
     def row_edges(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """The edges of some rows: each one's place in `rows`, and its place in `edges()`."""
-        starts = self.offsets[rows]
-        counts = self.offsets[rows + 1] - starts
+        starts, counts = self._spans(rows)
         owner = torch.repeat_interleave(counts)
         shift = (starts - counts.cumsum(0) + counts).index_select(0, owner)
         return owner, torch.arange(owner.shape[0], device=self.device) + shift
 
+    def _spans(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Where some rows start, and their lengths. Negative ids count from the end."""
+        self.verify()
+        rows = integers("rows", rows).to(self.device)
+        starts = self.offsets[:-1][rows]
+        return starts, self.offsets[1:][rows] - starts
+
     def reached(self, rows: Tensor) -> Tensor:
         """[columns], whether any of some rows has an edge there."""
+        rows = integers("rows", rows).to(self.device, torch.int64)
         chosen = self.weight.new_zeros(self.shape[0]).index_fill_(0, rows, 1)
         return self.binary().T.__matmul__(chosen) > 0  # Dynamo cannot trace the operator
 
     def select(self, rows: Tensor) -> Graph:
         """The graph whose row i is this one's row `rows[i]`."""
-        offsets = _starts(self.offsets[rows + 1] - self.offsets[rows])
+        offsets = starts_of(self._spans(rows)[1])
+        edges = int(offsets[-1])
+        require(edges <= MAX_SIZE, f"{edges} edges are more than the limit, {MAX_SIZE}")
         return self._taken(offsets, self.row_edges(rows)[1])
 
     def filtered(self, keep: Tensor) -> Graph:
         """The edges where `keep`, in the order of `edges()`, is true."""
-        _require(
+        self.verify()
+        keep = as_tensor("keep", keep).to(self.device)
+        require(
             keep.shape == self.cols.shape,
             f"keep must have shape [{self.num_edges}], not {list(keep.shape)}",
         )
@@ -168,51 +216,57 @@ class Graph:
 
     def _taken(self, offsets: Tensor, edges: Tensor) -> Graph:
         cols, weight = self.cols.index_select(0, edges), self.weight.index_select(0, edges)
-        return _from_csr(offsets, cols, weight, self.shape[1])
+        return _sound(from_csr(offsets, cols, weight, self.shape[1]))
 
     def to(self, device: torch.device | str | int) -> Graph:
-        tensors = [getattr(self, field.name) for field in dataclasses.fields(self)]
-        distinct = {id(tensor): tensor for tensor in tensors}
-        moved = {key: tensor.to(torch.device(device)) for key, tensor in distinct.items()}
-        return Graph(*(moved[id(tensor)] for tensor in tensors))
+        self.verify()
+        return _sound(mapped(lambda part: part.to(torch.device(device)), self._parts()))
 
     def with_weight(self, weight: Any) -> Graph:
         """The same pattern with other constant weights, in the order of `edges()`."""
-        weight = _checked_weight(weight, self.num_edges).to(self.device, copy=True)
-        t_weight = _shared(weight.index_select(0, self.t_order), weight)
-        return dataclasses.replace(self, weight=weight, t_weight=t_weight)
+        self.verify()
+        weight = checked_weight(weight, self.num_edges).to(self.device, copy=True)
+        t_weight = shared(weight.index_select(0, self.t_order), weight)
+        return self._weighted(weight, t_weight)
 
     def binary(self) -> Graph:
         """The same pattern with every weight 1."""
+        self.verify()
         ones = torch.ones_like(self.weight)
-        return dataclasses.replace(self, weight=ones, t_weight=ones)
+        return self._weighted(ones, ones)
+
+    def _weighted(self, weight: Tensor, t_weight: Tensor) -> Graph:
+        parts = self._parts()
+        return _sound((*parts[:2], weight, *parts[3:6], t_weight, parts[7]))
 
     def bipartite(self) -> Graph:
         """[U, I] to the symmetric [U + I, U + I], users first."""
+        self.verify()
         (users, items), edges = self.shape, self.num_edges
-        _checked_shape((users + items,) * 2)
-        _require(2 * edges <= MAX_SIZE, f"{2 * edges} edges are more than the limit, {MAX_SIZE}")
+        checked_shape((users + items,) * 2)
+        require(2 * edges <= MAX_SIZE, f"{2 * edges} edges are more than the limit, {MAX_SIZE}")
         half = (
             torch.cat([self.offsets, self.t_offsets[1:] + edges]),
             torch.cat([self.cols + users, self.t_cols]),
             torch.cat([self.weight, self.t_weight]),
             torch.cat([self.order + edges, self.t_order]),
         )
-        return Graph(*half, *half)
+        return _sound(half + half)
 
     def normalized(self, mode: Literal["sym", "row"] = "sym") -> Graph:
         """ "sym" is `D_row^-1/2 A D_col^-1/2`, and "row" is `D_row^-1 A`. Empty rows stay zero."""
-        _require(mode in ("sym", "row"), f"the normalisation must be 'sym' or 'row', not {mode!r}")
+        require(mode in ("sym", "row"), f"the normalisation must be 'sym' or 'row', not {mode!r}")
+        self.verify()
         power = -0.5 if mode == "sym" else -1.0
         by_row = self._degree_power(power)
-        scale = by_row.index_select(0, _edge_rows(self.offsets))
+        scale = by_row.index_select(0, edge_rows(self.offsets))
         is_symmetric = mode == "sym" and self.cols is self.t_cols and self.weight is self.t_weight
         if mode == "sym":
             by_column = by_row if is_symmetric else self.T._degree_power(power)
             scale *= by_column.index_select(0, self.cols)
         scale *= self.weight
         if is_symmetric:
-            return dataclasses.replace(self, weight=scale, t_weight=scale)
+            return self._weighted(scale, scale)
         return self.with_weight(scale)
 
     def _degree_power(self, power: float) -> Tensor:
@@ -220,113 +274,49 @@ class Graph:
             return self.weight.new_zeros(self.shape[0])
         degree = torch.segment_reduce(self.weight.double(), "sum", offsets=self.offsets)
         lowest = degree.min().item()
-        _require(power == -1 or not lowest < 0, f"'sym' needs degrees of 0 or more, not {lowest}")
+        require(power == -1 or not lowest < 0, f"'sym' needs degrees of 0 or more, not {lowest}")
         return torch.where(degree == 0, 0, degree**power).float()
 
     def __repr__(self) -> str:
         return f"Graph(shape={self.shape}, num_edges={self.num_edges}, device='{self.device}')"
 
 
-torch.export.register_dataclass(Graph, serialized_type_name="disen_ops.Graph")
+def _sound(parts: Parts) -> Graph:
+    """A graph of tensors that are right by construction, and so need no check."""
+    graph = object.__new__(Graph)
+    graph._adopt(parts, is_sound=True)
+    return graph
 
 
-def _merged(
-    rows: Any, cols: Any, shape: Sequence[int], weight: Any
-) -> tuple[Graph, Tensor, Tensor]:
-    """The graph; the given edges' sorted order; and, in that order, which are no repeats."""
-    height, width = _checked_shape(shape)
-    rows = _checked_ids("rows", rows, height)
-    cols = _checked_ids("cols", cols, width).to(rows.device)
-    _require(len(rows) == len(cols), f"rows has {len(rows)} ids but cols has {len(cols)}")
-    _require(len(rows) <= MAX_SIZE, f"{len(rows)} edges are more than the limit, {MAX_SIZE}")
-    sources = _sorted(cols, width)[1]
-    offsets, by_row = _sorted(rows.index_select(0, sources), height)[:2]
-    sources = sources.index_select(0, by_row)
-    del rows, by_row
-    cols = cols.index_select(0, sources)
-    if weight is not None:
-        weight = _checked_weight(weight, len(cols)).to(cols.device).index_select(0, sources)
-    is_first = cols.new_empty(len(cols) + 1, dtype=torch.bool)
-    torch.ne(cols[1:], cols[:-1], out=is_first[1:-1])
-    if is_first.index_fill_(0, offsets, True).count_nonzero() < len(is_first):
-        starts = is_first.nonzero()[:, 0]
-        offsets, cols = torch.searchsorted(starts, offsets), cols.index_select(0, starts[:-1])
-        if weight is None:
-            weight = starts.diff().float()
-        else:
-            weight = torch.segment_reduce(weight.double(), "sum", offsets=starts).float()
-        del starts
-    weight = torch.ones_like(cols, dtype=torch.float32) if weight is None else weight
-    return _from_csr(offsets, cols, weight, width), sources, is_first[:-1]
+def _flatten(graph: Graph) -> tuple[list[Any], Any]:
+    parts = graph._parts()
+    if seal.have_values(parts):
+        graph.verify()
+    return list(parts), [list(NAMES), []]  # the context that torch.export gives a dataclass
 
 
-def _from_csr(offsets: Tensor, cols: Tensor, weight: Tensor, width: int) -> Graph:
-    t_offsets, t_order, order = _sorted(cols, width)
-    t_cols = _edge_rows(offsets).index_select(0, t_order)
-    t_weight = _shared(weight.index_select(0, t_order), weight)
-    if torch.equal(offsets, t_offsets) and torch.equal(cols, t_cols):
-        return Graph(offsets, cols, weight, order, offsets, cols, t_weight, order)
-    return Graph(offsets, cols, weight, order, t_offsets, t_cols, t_weight, t_order)
+def _flatten_with_keys(graph: Graph) -> tuple[list[tuple[Any, Any]], Any]:
+    parts, context = _flatten(graph)
+    return [
+        (pytree.GetAttrKey(name), part) for name, part in zip(NAMES, parts, strict=True)
+    ], context
 
 
-def _sorted(ids: Tensor, size: int) -> tuple[Tensor, ...]:
-    """A stable sort of int32 ids: where each id starts, the order, and the order's inverse."""
-    if ids.is_cpu and native.library is not None and not torch.compiler.is_compiling():
-        return tuple(torch.ops.disen.sort_ids(ids, size))
-    sources = ids.argsort(stable=True)
-    places = torch.arange(len(ids), dtype=torch.int32, device=ids.device)
-    places = torch.empty_like(places).scatter_(0, sources, places)
-    return _starts(torch.bincount(ids, minlength=size)), sources.int(), places
+def _unflatten(leaves: Iterable[Any], _: Any) -> Graph:
+    """torch also makes trees of shapes, axes and placeholders, which are checked only if used."""
+    parts = tuple(leaves)
+    if seal.have_values(parts):
+        return Graph(*parts)
+    graph = object.__new__(Graph)
+    graph._hold(parts, None)
+    return graph
 
 
-def _starts(counts: Tensor) -> Tensor:
-    return torch.nn.functional.pad(counts.cumsum(0), (1, 0))
-
-
-def _edge_rows(offsets: Tensor) -> Tensor:
-    return torch.repeat_interleave(offsets.diff().int())
-
-
-def _shared(tensor: Tensor, twin: Tensor) -> Tensor:
-    return twin if torch.equal(tensor, twin) else tensor
-
-
-def _require(holds: bool, rule: str) -> None:
-    if not holds:
-        raise ValueError(f"Graph: {rule}")
-
-
-def _checked_shape(shape: Sequence[int]) -> tuple[int, int]:
-    fits = len(shape) == 2 and all(size == int(size) and 0 <= size <= MAX_SIZE for size in shape)
-    _require(fits, f"shape must be two whole sizes from 0 to {MAX_SIZE}, not {tuple(shape)}")
-    return int(shape[0]), int(shape[1])
-
-
-def _as_tensor(values: Any) -> Tensor:
-    # A copy, because torch cannot view an array that is read-only or has negative strides.
-    return torch.as_tensor(values.copy() if hasattr(values, "flags") else values)
-
-
-def _checked_ids(name: str, values: Any, size: int) -> Tensor:
-    ids = _as_tensor(values)
-    _require(ids.dim() == 1, f"{name} must have one axis, but its shape is {list(ids.shape)}")
-    if len(ids) == 0:
-        return ids.int()
-    whole = not (ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool)
-    _require(whole, f"{name} must hold integers, not {ids.dtype}")
-    ids = ids if ids.dtype == torch.int32 else ids.long()
-    for end in map(int, ids.aminmax()):
-        _require(0 <= end < size, f"{name} must lie in [0, {size}), but one is {end}")
-    return ids.int()
-
-
-def _checked_weight(values: Any, edges: int) -> Tensor:
-    weight = _as_tensor(values)
-    _require(
-        weight.shape == (edges,), f"weight must have shape [{edges}], not {list(weight.shape)}"
-    )
-    _require(
-        not (weight.requires_grad and torch.is_grad_enabled()),
-        "a graph's own weights are constants; pass a learned weight to propagate(graph, x, weight)",
-    )
-    return weight.detach().float().contiguous()
+pytree.register_pytree_node(
+    Graph,
+    _flatten,
+    _unflatten,
+    serialized_type_name="disen_ops.Graph",
+    flatten_with_keys_fn=_flatten_with_keys,
+)
+torch.serialization.add_safe_globals([Graph])  # loading one runs nothing but its check
