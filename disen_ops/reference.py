@@ -1,16 +1,18 @@
-"""Every op in plain torch: the specification, the tests' oracle and the last fallback.
+"""Every op in plain torch: the specification, the tests' oracle, and the back end for float64
+and for `torch.func`.
 
 Each function has the signature of its twin in `disen_ops`, which documents it and checks its
 arguments. These are written to be read, and do keep [E, D] tensors and whole score matrices.
 """
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from disen_ops import transforms
 from disen_ops.graph import Graph
 from disen_ops.precision import full_precision, summing_dtype
 
@@ -28,6 +30,13 @@ def unit(v: Tensor) -> Tensor:
 
 def _mean(terms: Tensor) -> Tensor:
     return terms.sum() / max(terms.numel(), 1)
+
+
+def _distances(z: Tensor) -> Tensor:
+    """[K, B, B] from [K, B, d]. At a distance of 0 the derivative is 0."""
+    if transforms.in_forward_mode():  # which cdist lacks
+        return cast(Tensor, torch.linalg.vector_norm(z[:, :, None] - z[:, None], dim=-1))
+    return torch.cdist(z, z, compute_mode="donot_use_mm_for_euclid_dist")
 
 
 def _intent_log_softmax(queries: Tensor, keys: Tensor, temperature: float) -> Tensor:
@@ -137,8 +146,7 @@ def affinity_walk(
     identity = torch.eye(z.shape[0], dtype=z.dtype, device=z.device)
     if steps == 0:  # the empty sum links the result to z, for a gradient of 0
         return identity.expand(z.shape[1], -1, -1) + z[:0].sum()
-    z = z.transpose(0, 1)
-    distance = torch.cdist(z, z, compute_mode="donot_use_mm_for_euclid_dist")
+    distance = _distances(z.transpose(0, 1))
     transition = (-(distance.square() if squared else distance) / temperature).softmax(dim=-1)
     return alpha * identity + (1 - alpha) * transition.matrix_power(steps)
 
@@ -170,7 +178,7 @@ def inter_domain_loss(
 def topk(
     queries: Tensor, items: Tensor, k: int, exclude: Graph | None = None
 ) -> tuple[Tensor, Tensor]:
-    if len(queries) > (batch := max(1, 2**24 // max(len(items), 1))):  # a fallback must still fit
+    if len(queries) > (batch := max(1, 2**24 // max(len(items), 1))):  # it must still fit
         blocks = torch.arange(len(queries), device=queries.device).split(batch)
         parts = [topk(queries[b], items, k, exclude and exclude.select(b)) for b in blocks]
         return torch.cat([part[0] for part in parts]), torch.cat([part[1] for part in parts])

@@ -1,5 +1,6 @@
-"""A small call of each op, and its comparison with the reference."""
+"""A sample call of each op, and how two back ends' outcomes are compared."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,52 +8,103 @@ import torch
 from torch import Tensor
 
 import disen_ops
+from disen_ops import reference
 from disen_ops.graph import Graph
 
 Arguments = dict[str, Any]
+Outcome = dict[str, Tensor]
+
+
+def function(op: str) -> Callable[..., Any]:
+    """The op of this name. `unit` alone is not public."""
+    found: Callable[..., Any] = getattr(disen_ops.ops.unit if op == "unit" else disen_ops, op)
+    return found
 
 
 def samples() -> dict[str, Arguments]:
-    """Seeded keyword arguments for every op. The differentiable tensors require gradients."""
+    """The public ops' small samples."""
+    return {op: arguments for op, arguments in all_samples().items() if op != "unit"}
+
+
+def all_samples(*, large: bool = False) -> dict[str, Arguments]:
+    """Seeded keyword arguments for every op. The differentiable tensors require gradients.
+
+    Small ones have awkward sizes. Large ones have the models' widths, and keep a GPU busy.
+    """
     generator = torch.Generator().manual_seed(0)
 
-    def variable(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator).requires_grad_()
-
     def constant(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator)
+        return _normal(shape, generator)
 
-    rows, cols = torch.randint(50, (2, 300), generator=generator)
-    graph = Graph.from_edges(rows, cols, (53, 53)).normalized()
+    def variable(*shape: int) -> Tensor:
+        return constant(*shape).requires_grad_()
+
+    def size(small: int, otherwise: int) -> int:
+        return otherwise if large else small
+
+    nodes, batch, pairs = size(53, 30_000), size(53, 512), size(70, 4096)
+    wide, narrow, layer, intent = size(33, 32), size(12, 32), size(20, 64), size(7, 32)
+    ends = torch.randint(nodes - 3, (2, size(300, 400_000)), generator=generator, device="cpu")
+    graph = Graph.from_edges(ends[0], ends[1], (nodes, nodes)).normalized()
+    seen = graph.select(torch.arange(batch, device="cpu"))
     walk = {"steps": 3, "alpha": 0.4}
-    return {
-        "propagate": {"graph": graph, "x": variable(53, 33), "weight": variable(graph.num_edges)},
-        "masked_propagate": {"graph": graph, "keys": variable(53, 9), "x": variable(53, 33)},
+    found: dict[str, Arguments] = {
+        "propagate": {
+            "graph": graph,
+            "x": variable(nodes, wide),
+            "weight": variable(graph.num_edges),
+        },
+        "masked_propagate": {
+            "graph": graph,
+            "keys": variable(nodes, size(9, 32)),
+            "x": variable(nodes, wide),
+        },
         "intent_aggregate": {
             "graph": graph,
-            "x": variable(53, 20),
-            "w1": variable(3, 20, 7),
-            "w2": variable(3, 20, 7),
+            "x": variable(nodes, layer),
+            "w1": variable(3, layer, intent),
+            "w2": variable(3, layer, intent),
         },
-        "intent_attention": {"x": variable(53, 12), "prototypes": variable(12, 70)},
-        "info_nce": {"anchor": variable(70, 33), "positive": variable(70, 33), "temperature": 0.2},
-        "affinity_walk": {"z": variable(53, 3, 7), "temperature": 1.0, **walk},
+        "intent_attention": {
+            "x": variable(nodes, narrow),
+            "prototypes": variable(narrow, size(70, 128)),
+        },
+        "info_nce": {
+            "anchor": variable(pairs, wide),
+            "positive": variable(pairs, wide),
+            "temperature": 0.2,
+        },
+        "affinity_walk": {"z": variable(batch, 3, intent), "temperature": size(1, 4) * 1.0, **walk},
         "intra_domain_loss": {
-            "online": variable(53, 3, 7),
-            "target": constant(53, 3, 7),
+            "online": variable(batch, 3, intent),
+            "target": constant(batch, 3, intent),
             "temperature": 0.2,
             "affinity_temperature": 0.5,
             **walk,
         },
         "inter_domain_loss": {
-            "decoded": variable(53, 3, 7),
-            "target": constant(53, 3, 7),
-            "log_prior": variable(53, 3),
-            "walk": constant(53, 53).softmax(dim=-1),
+            "decoded": variable(batch, 3, intent),
+            "target": constant(batch, 3, intent),
+            "log_prior": variable(batch, 3),
+            "walk": constant(batch, batch).softmax(dim=-1),
             "temperature": 0.2,
         },
-        "topk": {"queries": variable(53, 12), "items": variable(53, 12), "k": 5, "exclude": graph},
+        "topk": {
+            "queries": variable(batch, narrow),
+            "items": variable(nodes, narrow),
+            "k": size(5, 40),
+            "exclude": seen,
+        },
+        "unit": {"v": variable(nodes, wide)},
     }
+    if large:  # their backward passes are torch's on every back end
+        for op, name in (("affinity_walk", "z"), ("topk", "queries"), ("topk", "items")):
+            found[op][name].requires_grad_(False)
+    return found
+
+
+def _normal(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+    return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
 
 
 def converted(
@@ -71,27 +123,52 @@ def converted(
     return {name: convert(value) for name, value in arguments.items()}
 
 
-def outcome(function: Callable[..., Any], arguments: Arguments) -> dict[str, Tensor]:
-    """A call's result, and its arguments' gradients under a seeded upstream gradient."""
-    out = function(**arguments)
-    results = dict(zip(("out", "ids"), out if isinstance(out, tuple) else (out,), strict=False))
+def repeatable(function: Callable[..., Any], arguments: Arguments) -> Callable[[], Outcome]:
+    """A call that gives the result, and the arguments' gradients under a seeded upstream one."""
     variables = {k: v for k, v in arguments.items() if isinstance(v, Tensor) and v.requires_grad}
-    if variables:
-        out = results["out"]
-        upstream = torch.randn(out.shape, generator=torch.Generator().manual_seed(1))
-        grads = torch.autograd.grad(out, list(variables.values()), upstream.to(out))
-        results |= dict(zip(variables, grads, strict=True))
-    return {name: value.detach().cpu() for name, value in results.items()}
+
+    @functools.cache
+    def upstream(shape: torch.Size, device: torch.device, dtype: torch.dtype) -> Tensor:
+        return _normal(shape, torch.Generator().manual_seed(1)).to(device, dtype)
+
+    def call() -> Outcome:
+        out = function(**arguments)
+        results = dict(zip(("out", "ids"), out if isinstance(out, tuple) else (out,), strict=False))
+        if variables:
+            out = results["out"]
+            seed = upstream(out.shape, out.device, out.dtype)
+            grads = torch.autograd.grad(out, list(variables.values()), seed)
+            results |= dict(zip(variables, grads, strict=True))
+        return {name: value.detach() for name, value in results.items()}
+
+    return call
 
 
-def relative_errors(device: str = "cpu") -> dict[str, float]:
-    """Each op's largest error against the float64 reference, over its result and gradients."""
-    errors = {}
-    for op, arguments in samples().items():
-        found = outcome(getattr(disen_ops, op), converted(arguments, device))
-        truth = outcome(
-            getattr(disen_ops.reference, op), converted(arguments, "cpu", torch.float64)
-        )
-        gaps = [(found[key] - true).abs().max() / true.abs().max() for key, true in truth.items()]
-        errors[op] = torch.stack(gaps).max().item()
-    return errors
+def outcome(function: Callable[..., Any], arguments: Arguments) -> Outcome:
+    """One such call's result and gradients, on the CPU."""
+    return {name: value.cpu() for name, value in repeatable(function, arguments)().items()}
+
+
+def truth(op: str, arguments: Arguments) -> Outcome:
+    return outcome(getattr(reference, op), converted(arguments, "cpu", torch.float64))
+
+
+def gap(found: Outcome, expected: Outcome) -> float:
+    """The largest error in any tensor, as a share of that tensor's largest value."""
+    gaps = [(found[key] - true).abs().max() / true.abs().max() for key, true in expected.items()]
+    return torch.stack(gaps).max().item()
+
+
+def norm_gap(found: Outcome, expected: Outcome) -> float:
+    """The same by norms, and without ids."""
+    floats = {key: true for key, true in expected.items() if true.is_floating_point()}
+    gaps = [(found[key] - true).norm() / true.norm() for key, true in floats.items()]
+    return torch.stack(gaps).max().item()
+
+
+def relative_errors(device: torch.device | str = "cpu") -> dict[str, float]:
+    """Each op's `gap` from the float64 reference, on the back end that it has there."""
+    return {
+        op: gap(outcome(function(op), converted(arguments, device)), truth(op, arguments))
+        for op, arguments in all_samples().items()
+    }

@@ -1,12 +1,15 @@
 import contextlib
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from disen_ops import native
+from disen_ops import backends, native
+from disen_ops.backends import choice
+from disen_ops.backends.torch import blocks
 
 from . import emulation
 
@@ -25,8 +28,10 @@ assert native.library is not None, "the tests need the native library: pip insta
 
 @pytest.fixture(autouse=True, scope="session")
 def fresh_compile_cache(tmp_path_factory):
-    """torch's cache does not notice when an op's outputs or gradients change."""
+    """torch's cache does not notice when an op's outputs or gradients change. And the
+    kernels' verdicts stay out of the user's own."""
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path_factory.mktemp("inductor"))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(autouse=True)
@@ -44,16 +49,43 @@ def using(isa):
         native.library.use_isa(before)
 
 
-@pytest.fixture(
-    params=[*native.library.available_isas(), "emulated", *["cuda"] * torch.cuda.is_available()]
-)
+@contextlib.contextmanager
+def on_backend(name):
+    """Gives every op a back end, and yields its device.
+
+    "emulated" is the CUDA source, and "torch_as_gpu" the torch back end's way on a GPU, both on
+    CPU tensors. "cuda" and "cuda_torch" need a GPU.
+    """
+    with contextlib.ExitStack() as stack:
+        # Past the first-use check, which would hide a wrong kernel from the tests.
+        stack.enter_context(mock.patch.object(choice, "override", "native"))
+        stack.enter_context(backends.using("torch" if "torch" in name else "native"))
+        if name == "torch_as_gpu":
+            stack.enter_context(mock.patch.object(blocks, "on_cpu", return_value=False))
+            stack.enter_context(mock.patch.object(blocks, "_GPU_VALUES", 2**16))
+        elif name == "emulated":
+            stack.enter_context(using(emulation.load()))
+        elif name in native.library.available_isas():
+            stack.enter_context(using(name))
+        yield "cuda" if name.startswith("cuda") else "cpu"
+
+
+BACKENDS = [*native.library.available_isas(), "emulated", "torch", "torch_as_gpu"]
+BACKENDS += ["cuda", "cuda_torch"] * torch.cuda.is_available()
+
+
+@pytest.fixture(params=[n for n in BACKENDS if "torch" in n or choice.override != "torch"])
 def device(request):
-    """Runs a test on each back end, and gives its device. "emulated" is the CUDA source."""
-    if request.param == "cuda":
-        yield "cuda"
-        return
-    with using(emulation.load() if request.param == "emulated" else request.param):
-        yield "cpu"
+    """Runs a test on each back end, and gives its device."""
+    with on_backend(request.param) as name:
+        yield name
+
+
+@pytest.fixture(params=["native", "torch"])
+def backend(request):
+    """Runs a test on the CPU's best kernels, and on the torch back end."""
+    with backends.using(request.param):
+        yield request.param
 
 
 @pytest.fixture(params=[1, 2, 5])
@@ -72,8 +104,9 @@ def real_data():
 
 
 def pytest_collection_modifyitems(items):
-    def is_repeat(item):  # only the CPU kernels use torch's threads
+    def is_repeat(item):  # only a CPU's code uses torch's threads
         params = item.callspec.params if hasattr(item, "callspec") else {}
-        return params.get("threads", 1) > 1 and params.get("device") in ("emulated", "cuda")
+        on_gpu = params.get("device") in ("emulated", "torch_as_gpu", "cuda", "cuda_torch")
+        return params.get("threads", 1) > 1 and on_gpu
 
     items[:] = [item for item in items if not is_repeat(item)]

@@ -1,5 +1,6 @@
 """What every op promises, checked on one sample call of each."""
 
+import contextlib
 import inspect
 
 import pytest
@@ -8,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import disen_ops
-from disen_ops import Graph, reference
-from disen_ops.selfcheck import converted, outcome, samples
+from disen_ops import Graph, backends, reference
+from disen_ops.selfcheck import all_samples, converted, outcome, samples
 
 from .parity import assert_parity, run
 
@@ -45,6 +46,7 @@ def assert_same(found, expected):
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
+@backends.using("native")
 def native_calls(function, arguments):
     """The calls to torch.ops.disen that a forward and backward pass make."""
     calls = []
@@ -61,7 +63,9 @@ def native_calls(function, arguments):
 
 
 def test_every_op_has_a_sample():
-    assert set(samples()) == set(disen_ops.__all__) - {"Graph", "reference"}
+    public = {name for name in disen_ops.__all__ if inspect.isfunction(getattr(disen_ops, name))}
+    assert set(samples()) == public
+    assert set(all_samples()) == set(backends.choices("cpu"))
 
 
 def test_twin_has_the_same_signature(op):
@@ -85,7 +89,7 @@ def test_same_bits_each_time(op, arguments, device, threads):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_half_types_sum_in_float32(op, arguments, dtype):
+def test_half_types_sum_in_float32(op, arguments, backend, dtype):
     halves = converted(arguments, "cpu", dtype)
     found = first(getattr(disen_ops, op)(**halves))
     expected = first(getattr(disen_ops, op)(**converted(halves, "cpu", torch.float32)))
@@ -95,7 +99,9 @@ def test_half_types_sum_in_float32(op, arguments, dtype):
 
 
 @pytest.mark.parametrize("module", [disen_ops, reference])
-def test_without_bf16_dots_autocast_changes_only_a_loss_s_dtype(op, arguments, module, monkeypatch):
+def test_without_bf16_dots_autocast_changes_only_a_loss_s_dtype(
+    op, arguments, backend, module, monkeypatch
+):
     monkeypatch.setattr("disen_ops.native.bf16_dots", False)
     function = getattr(module, op)
     expected = first(function(**arguments))
@@ -119,7 +125,7 @@ def test_strided_inputs(op, arguments, device):
     )
 
 
-def test_expanded_inputs_and_gradient(op, arguments):
+def test_expanded_inputs_and_gradient(op, arguments, backend):
     def gradients(arguments, upstream):
         out = first(getattr(disen_ops, op)(**arguments))
         variables = [arguments[n] for n in tensor_names(arguments) if arguments[n].requires_grad]
@@ -133,7 +139,7 @@ def test_expanded_inputs_and_gradient(op, arguments):
 
 
 @pytest.mark.parametrize("module", [disen_ops, reference])
-def test_result_may_be_edited_before_backward(op, arguments, module):
+def test_result_may_be_edited_before_backward(op, arguments, backend, module):
     function = getattr(module, op)
     edited = outcome(lambda **a: first(function(**a)).mul_(-2), arguments)
     assert_same(edited, outcome(lambda **a: first(function(**a)) * -2, arguments))
@@ -170,7 +176,7 @@ def test_no_rows(op, arguments, device):
     assert_parity(op, device, **{name: emptied(name, value) for name, value in arguments.items()})
 
 
-def test_gradient_modes(op, arguments):
+def test_gradient_modes(op, arguments, backend):
     function = getattr(disen_ops, op)
     expected = outcome(function, arguments)
     for mode in (torch.no_grad, torch.inference_mode):
@@ -180,13 +186,13 @@ def test_gradient_modes(op, arguments):
     assert_same(again, expected)
 
 
-def test_backward_twice(op, arguments):
+def test_backward_twice(op, arguments, backend):
     out = first(getattr(disen_ops, op)(**arguments)).square().sum()
     variable = arguments[tensor_names(arguments)[0]]
     assert_same(*(torch.autograd.grad(out, variable, retain_graph=True) for _ in range(2)))
 
 
-def test_second_derivative_is_a_clear_error(op, arguments):
+def test_second_derivative_is_a_clear_error(op, arguments, backend):
     out = first(getattr(disen_ops, op)(**arguments)).sum()
     with pytest.raises(NotImplementedError, match=f"use disen_ops.reference.{op}"):
         torch.autograd.grad(out, arguments[tensor_names(arguments)[0]], create_graph=True)
@@ -215,28 +221,78 @@ def test_opcheck(op, arguments):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_compiles_whole(op, arguments, dynamic):
+def test_compiles_whole(op, arguments, backend, dynamic):
     torch.compiler.reset()
     function = getattr(disen_ops, op)
-    backend = "aot_eager" if dynamic else "inductor"
-    compiled = torch.compile(function, fullgraph=True, dynamic=dynamic, backend=backend)
+    compiler = "aot_eager" if dynamic else "inductor"
+    compiled = torch.compile(function, fullgraph=True, dynamic=dynamic, backend=compiler)
     torch.testing.assert_close(outcome(compiled, arguments), outcome(function, arguments))
 
 
-def test_raw_ops_refuse_mismatched_tensors(op, arguments):
-    def spoiled(tensor):
-        yield from (tensor.double(), tensor.bool(), tensor.flatten()[0], tensor[None])
-        for axis in range(tensor.dim()):
-            yield from (tensor.narrow(axis, 0, 0), tensor.narrow(axis, 0, tensor.shape[axis] // 2))
-            yield torch.cat([tensor, tensor], dim=axis)
+@pytest.mark.parametrize(
+    ("op", "compiler"),
+    [(op, "aot_eager") for op in samples() if "temperature" in samples()[op]]
+    + [("info_nce", "inductor")],
+)
+def test_nine_temperatures_compile(op, arguments, backend, compiler):
+    torch.compiler.reset()
+    function = getattr(disen_ops, op)
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend=compiler)
+    arguments |= {"reduction": "none"} if op == "info_nce" else {}  # so that backward needs it too
+    for step in range(9):
+        arguments |= {name: 0.3 + step / 7 for name in arguments if name.endswith("temperature")}
+        torch.testing.assert_close(outcome(compiled, arguments), outcome(function, arguments))
 
+
+def test_a_float64_default_changes_nothing(op, arguments, device):
+    expected = run(op, device, **arguments)
+    torch.set_default_dtype(torch.float64)
+    try:
+        found, fresh = run(op, device, **arguments), run(op, device, **samples()[op])
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_same(found, expected)
+    assert_same(fresh, expected)
+
+
+def spoiled(tensor):
+    yield from {
+        "double": tensor.double(),
+        "bool": tensor.bool(),
+        "scalar": tensor.flatten()[0],
+    }.items()
+    yield "extra axis", tensor[None]
+    for axis, size in enumerate(tensor.shape):
+        yield f"empty {axis}", tensor.narrow(axis, 0, 0)
+        yield f"half {axis}", tensor.narrow(axis, 0, size // 2)
+        yield f"twice {axis}", torch.cat([tensor, tensor], dim=axis)
+
+
+ROWS, WIDTH = ["empty 0", "half 0", "twice 0"], ["half 1", "twice 1"]
+TYPE = ["double", "bool", "extra axis"]
+UNREAD = ["double", "bool", "scalar", "extra axis", *ROWS]
+TRANSPOSE = {"t_offsets": TYPE, "t_cols": UNREAD, "t_order": UNREAD}
+ACCEPTED = {
+    "propagate": {"x": WIDTH, "offsets": ["twice 0"], **TRANSPOSE},
+    "masked_propagate": {"keys": WIDTH, "x": WIDTH, **TRANSPOSE},
+    "masked_propagate_backward": {"units": WIDTH},
+    "intent_aggregate": {"t_weight": UNREAD, **TRANSPOSE},
+    "intent_attention": {"x": ROWS, "prototypes": WIDTH},
+    "intent_attention_backward": {"prototypes": WIDTH},
+    "affinity_walk": {"z": [*ROWS, "empty 1", *WIDTH, "half 2", "twice 2"]},
+    "topk": {"items": ROWS},
+}
+"""The changes that a raw op cannot see: in a size that no other argument shares, in the order of
+a graph's offsets, which `Graph` checks, or in the transpose, which a forward pass only hands on to
+the backward one. Every other change must be refused."""
+
+
+def test_raw_ops_refuse_mismatched_tensors(op, arguments):
     for func, args in native_calls(getattr(disen_ops, op), arguments):
-        places = [place for place, value in enumerate(args) if torch.is_tensor(value)]
-        refused = 0
-        for place in places:
-            for bad in spoiled(args[place].detach()):
-                try:
+        accepted = {}
+        for place, value in enumerate(args):
+            for fault, bad in spoiled(value.detach()) if torch.is_tensor(value) else ():
+                with contextlib.suppress(ValueError):
                     func(*args[:place], bad, *args[place + 1 :])
-                except ValueError:
-                    refused += 1
-        assert refused >= 4 * min(len(places), 2)
+                    accepted.setdefault(func._schema.arguments[place].name, []).append(fault)
+        assert accepted == ACCEPTED.get(func.name().removeprefix("disen::"), {}), func

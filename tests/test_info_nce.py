@@ -155,7 +155,7 @@ def test_moments_are_close_on_spread_rows_and_refuse_low_temperatures():
 @pytest.mark.parametrize("method", ["exact", "moments"])
 @pytest.mark.parametrize("others", [None, 9])
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
-@pytest.mark.parametrize("count", [0, 1, 37, 70, 99])
+@pytest.mark.parametrize("count", [0, 1, 37, 70])
 def test_only_the_first_count_rows_exist(device, method, others, reduction, count):
     views = {"anchor": variable(70, 12), "positive": variable(70, 12)}
     settings = {"temperature": 1.0, "method": method, "reduction": reduction}
@@ -171,3 +171,19 @@ def test_only_the_first_count_rows_exist(device, method, others, reduction, coun
     expected = outcome(sliced, views | settings)
     torch.testing.assert_close(outcome(reference.info_nce, arguments), expected)
     torch.testing.assert_close(outcome(info_nce, converted(arguments, device)), expected)
+
+
+def test_a_bad_count_is_refused(backend):
+    views = torch.randn(2, 5, 3)
+    for count in (3, torch.tensor(3.0), torch.tensor([3]), torch.tensor(-1), torch.tensor(6)):
+        with pytest.raises((TypeError, ValueError), match=r"^info_nce: count must"):
+            info_nce(*views, temperature=1, count=count)
+
+
+def test_count_compiles(backend):
+    torch.compiler.reset()
+    compiled = torch.compile(info_nce, fullgraph=True, backend="aot_eager")
+    arguments = {"anchor": variable(9, 4), "positive": variable(9, 4), "temperature": 0.5}
+    for reduction in ("mean", "none"):
+        arguments |= {"count": torch.tensor(4), "reduction": reduction}
+        torch.testing.assert_close(outcome(compiled, arguments), outcome(info_nce, arguments))

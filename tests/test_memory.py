@@ -1,24 +1,39 @@
 """What the kernels must not allocate, and what training must not keep."""
 
+import itertools
+
+import pytest
 import torch
 
 import disen_ops
 from disen_ops import Graph
 from disen_ops.api import resources
 
+from .conftest import on_backend
 from .parity import variable
 
 
-def allocated(call):
-    """All the bytes that torch hands out during a forward and a backward pass."""
+def allocated(call, backend):
+    """The bytes that a forward and a backward pass take from torch: all that the kernels are ever
+    handed, or the most that the torch back end, whose blocks come and go, holds at once."""
     with torch.profiler.profile(
         activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
     ) as profile:
         call().sum().backward()
-    return sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    if backend == "native":
+        return sum(change for change in changes if change > 0)
+    return max(itertools.accumulate(changes))
 
 
-def test_memory_per_edge_does_not_grow_with_width():
+@pytest.fixture(params=["native", "torch", "torch_as_gpu"])
+def backend(request):
+    with on_backend(request.param):
+        yield request.param
+
+
+def test_memory_per_edge_does_not_grow_with_width(backend):
     nodes = 5_000
     few, many = (
         Graph.from_edges(*torch.randint(nodes, (2, e)), (nodes, nodes)) for e in (10_000, 1_030_000)
@@ -31,22 +46,24 @@ def test_memory_per_edge_does_not_grow_with_width():
             lambda graph, x=x, w=weights: disen_ops.intent_aggregate(graph, x, w, w),
         ):
             small, large = (
-                allocated(lambda graph=graph, op=op: op(graph)) for graph in (few, many)
+                allocated(lambda graph=graph, op=op: op(graph), backend) for graph in (few, many)
             )
-            assert (large - small) / (many.num_edges - few.num_edges) < 20
+            per_edge = (large - small) / (many.num_edges - few.num_edges)
+            assert per_edge < (20 if backend == "native" else 32)  # an [E, D] takes 128 or more
             assert 0 < small < 4 * nodes * nodes / 2
 
 
-def test_no_score_matrix():
+def test_no_score_matrix(backend):
     torch.set_num_threads(min(2, before := torch.get_num_threads()))  # each thread has a block
     a, b = variable(4_000, 16), variable(4_000, 16)
-    used = [
-        allocated(lambda: disen_ops.info_nce(a, b, temperature=0.2)),
-        allocated(lambda: disen_ops.info_nce(a, b, temperature=0.01, reduction="none")),
-        allocated(lambda: disen_ops.topk(a, b, 3)[0]),
+    calls = [
+        lambda: disen_ops.info_nce(a, b, temperature=0.2),
+        lambda: disen_ops.info_nce(a, b, temperature=0.01, reduction="none"),
+        lambda: disen_ops.topk(a, b, 3)[0],
     ]
+    used = [allocated(call, backend) for call in calls]
     torch.set_num_threads(before)
-    assert all(0 < size < 4 * 4_000**2 / 5 for size in used)
+    assert all(0 < size < 4 * 4_000**2 / 5 for size in used), used
 
 
 def test_freed_tables_are_kept_only_up_to_a_bound():

@@ -75,7 +75,7 @@ def test_expanded_weight():
 
 
 @pytest.mark.parametrize("row", [-1, 30])
-def test_rows_out_of_range(row):
+def test_rows_out_of_range(backend, row):
     with pytest.raises(
         ValueError, match=rf"propagate: rows must lie in \[0, 30\), but one is {row}"
     ):

@@ -1,45 +1,76 @@
 """Picks each call's back end."""
 
 import contextlib
-import threading
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from disen_ops import native
+from disen_ops import native, transforms
+from disen_ops.backends import proof, scope
+from disen_ops.backends.native import kernels
 
-OPS = (
-    *("propagate", "masked_propagate", "intent_aggregate", "intent_attention", "info_nce"),
-    *("affinity_walk", "intra_domain_loss", "inter_domain_loss", "topk", "unit"),
-)
-_thread = threading.local()
+BACKENDS = ("native", "torch", "reference")
+
+override = os.environ.get("DISEN_OPS_BACKEND") or None
+if override not in (None, *BACKENDS):
+    raise ValueError(f"DISEN_OPS_BACKEND must be native, torch or reference, not {override!r}")
 
 
 def choices(device: torch.device | str) -> dict[str, str]:
     """The back end that each op has on a device, in this thread."""
-    return {op: _chosen(op, torch.device(device)) for op in OPS}
+    return {op: _chosen(op, torch.device(device)) for op in kernels}
 
 
-@contextlib.contextmanager
-def using(chosen: Mapping[str, str], device: torch.device | str = "cpu") -> Iterator[None]:
-    """Gives ops these back ends, in this thread. Raises ValueError if `device` lacks one."""
+def using(
+    chosen: Mapping[str, str] | str, device: torch.device | str | None = None
+) -> contextlib.AbstractContextManager[None]:
+    """A context in which this thread's ops have these back ends.
+
+    Args:
+        chosen: back ends by op, as `choices` gives them; or one back end for every op.
+        device: where the ops will run, so that a missing kernel is an error now.
+
+    Raises:
+        ValueError: a back end is unknown, missing, or has failed its check on the device.
+    """
+    chosen = dict.fromkeys(kernels, chosen) if isinstance(chosen, str) else chosen
     for op, backend in chosen.items():
-        is_served = backend == "native" and torch.device(device).type in native.device_types
-        if op not in OPS or not (is_served or backend == "reference"):
-            raise ValueError(f"{op}: there is no {backend!r} back end on {device}")
-    before = getattr(_thread, "chosen", {})
-    _thread.chosen = before | dict(chosen)
-    try:
-        yield
-    finally:
-        _thread.chosen = before
+        if op not in kernels:
+            raise ValueError(f"there is no op {op!r}; the ops are {', '.join(kernels)}")
+        if backend not in BACKENDS:
+            raise ValueError(f"{op}: the back ends are {', '.join(BACKENDS)}, not {backend!r}")
+        if backend == "native" and (device is not None or not kernels[op]):
+            _require_kernel(op, torch.device(device or "cpu"))
+    return scope.forcing(chosen)
+
+
+def choose(op: str, dtype: torch.dtype, first: Tensor, *others: Tensor | None) -> str:
+    """The back end for a call on these tensors, whose common type is `dtype`."""
+    if dtype == torch.float64 or transforms.are_transformed(first, *others):
+        return "reference"
+    return _chosen(op, first.device)
 
 
 def _chosen(op: str, device: torch.device) -> str:
-    default = "native" if device.type in native.device_types else "reference"
-    return str(getattr(_thread, "chosen", {}).get(op, default))
+    if (forced := scope.thread.forced.get(op)) is not None:
+        if forced == "native":
+            _require_kernel(op, device)
+        return forced
+    if override is not None and override != "native":
+        return override
+    if device.type not in kernels[op]:
+        if override and device.type not in native.device_types:
+            raise ValueError(f"DISEN_OPS_BACKEND is native, but there are no kernels for {device}")
+        return "torch"
+    is_trusted = override or not proof.is_needed(device) or proof.finding(op, device) == "ok"
+    return "native" if is_trusted else "torch"
 
 
-def serves(op: str, like: Tensor, dtype: torch.dtype) -> bool:
-    return dtype != torch.float64 and _chosen(op, like.device) == "native"
+def _require_kernel(op: str, device: torch.device) -> None:
+    if device.type not in kernels[op]:
+        raise ValueError(f"{op}: the native back end has no kernel for {device}")
+    is_checked = override != "native" and proof.is_needed(device)
+    if is_checked and (finding := proof.finding(op, device)) in proof.FAULTS:
+        raise ValueError(f"{op}: the native kernel failed its check on {device} ({finding})")

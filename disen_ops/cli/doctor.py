@@ -5,35 +5,47 @@ import platform
 import torch
 import typer
 
-from disen_ops import native, selfcheck
-
-_TOLERANCE = 1e-4
+from disen_ops import backends, completeness, native, selfcheck
+from disen_ops.backends import proof
 
 
 def doctor() -> None:
-    """Show the build, and check each kernel against its reference."""
-    print(
-        f"python           {platform.python_version()} on {platform.system()} {platform.machine()}"
-    )
+    """Show the build, check that nothing is missing, and check and time each op."""
+    system = f"{platform.system()} {platform.machine()}"
+    print(f"python           {platform.python_version()} on {system}")
     print(f"torch            {torch.__version__}, {torch.get_num_threads()} threads")
+    missing = completeness.missing_parts()
+    print(f"package          {'lacks ' + ', '.join(missing) if missing else 'complete'}")
     if (library := native.library) is None:
-        print("native library   missing; run `pip install -e .` in the disen_ops checkout")
-        raise typer.Exit(1)
-    print(
-        f"native library   built with torch {library.built_with_torch}, compiler {library.compiler}"
-    )
-    print(f"instruction set  {library.current_isa()} (of {', '.join(library.available_isas())})")
-    devices = ["cpu"]
-    if not torch.cuda.is_available():
-        print("cuda             no GPU")
-    elif "cuda" in native.device_types:
-        print(f"cuda             {torch.cuda.get_device_name()}")
-        devices.append("cuda")
+        print("native library   missing, so the torch back end runs; install again with a compiler")
     else:
-        print("cuda             no kernels, so the reference runs; rebuild with FORCE_CUDA=1")
-    errors = {(op, d): error for d in devices for op, error in selfcheck.relative_errors(d).items()}
-    for (op, device), error in errors.items():
-        verdict = "ok" if error < _TOLERANCE else "FAILED"
-        print(f"{op:18} {device:4} {verdict:6} relative error {error:.1e}")
-    if not all(error < _TOLERANCE for error in errors.values()):
+        built = f"torch {library.built_with_torch}, compiler {library.compiler}"
+        print(f"native library   built with {built}")
+        isas = ", ".join(library.available_isas())
+        print(f"instruction set  {library.current_isa()} (of {isas})")
+    devices = [torch.device("cpu")]
+    if torch.cuda.is_available():
+        devices.append(torch.device("cuda", torch.cuda.current_device()))
+        lack = "" if "cuda" in native.device_types else "; no kernels, so the torch back end runs"
+        print(f"cuda             {torch.cuda.get_device_name()}{lack}")
+    else:
+        print("cuda             no GPU")
+    print(f"\n{'op':18} device  back end   check   error    kernel      ms  torch ms")
+    is_sound = [_print_rows(device) for device in devices]
+    if missing or library is None or not all(is_sound):
         raise typer.Exit(1)
+
+
+def _print_rows(device: torch.device) -> bool:
+    """Whether the back ends in use are right, and no kernel is at fault."""
+    is_kept = proof.is_needed(device)
+    verdicts = proof.verdicts(device, afresh=True) if is_kept else proof.examine(device)
+    errors, tolerance = selfcheck.relative_errors(device), proof.tolerance()
+    for op, backend in backends.choices(device).items():
+        check = "ok" if errors[op] < tolerance else "FAILED"
+        verdict = verdicts.get(op, proof.Verdict("none"))
+        times = f"{verdict.native_ms:7.2f} {verdict.torch_ms:9.2f}" if verdict.native_ms else ""
+        row = f"{op:18} {device.type:7} {backend:10} {check:7} {errors[op]:.1e}"
+        print(f"{row}  {verdict.finding:6} {times}{verdict.cause}".rstrip())
+    is_faulty = any(verdict.finding in proof.FAULTS for verdict in verdicts.values())
+    return not is_faulty and all(error < tolerance for error in errors.values())

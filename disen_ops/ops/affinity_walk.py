@@ -6,6 +6,7 @@ from torch import Tensor
 
 from disen_ops import reference
 from disen_ops.backends import choice
+from disen_ops.backends.torch import dense
 from disen_ops.ops import registry
 from disen_ops.ops.checks import Checks
 
@@ -35,11 +36,12 @@ def affinity_walk(
     dtype = _check.tensors(z)
     _check.temperature("temperature", temperature)
     _check.walk(z, steps, alpha)
-    if steps == 0 or not choice.serves("affinity_walk", z, dtype):
+    backend = choice.choose("affinity_walk", dtype, z)
+    if steps == 0 or backend == "reference":
         return reference.affinity_walk(
             z, steps=steps, temperature=temperature, alpha=alpha, squared=squared
         )
-    out: Tensor = _forward(z.float(), steps, temperature, alpha, squared)
+    out: Tensor = _forward(backend, z.float(), steps, temperature, alpha, squared)
     return out.to(dtype)
 
 
@@ -53,8 +55,10 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _gradients(ctx: Any, grad: Tensor) -> registry.Gradients:
-    walk = functools.partial(reference.affinity_walk, **ctx.settings)
+    # A symbolic number arrives as a float64 tensor, which would widen the whole walk.
+    settings: Any = {k: v.float() if isinstance(v, Tensor) else v for k, v in ctx.settings.items()}
+    walk = functools.partial(reference.affinity_walk, **settings)
     return tuple(torch.func.vjp(walk, *ctx.saved_tensors)[1](grad))
 
 
-_forward = registry.define_differentiable("affinity_walk", _fake, _save, _gradients)
+_forward = registry.forward_pass(dense.affinity_walk, _fake, _save, _gradients)

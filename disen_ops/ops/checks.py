@@ -83,6 +83,7 @@ class Checks:
     def is_graph(self, name: str, graph: Graph, like: Tensor) -> None:
         if not isinstance(graph, Graph):
             raise TypeError(f"{self.op}: {name} must be a Graph, not {type(graph).__name__}")
+        graph.verify()
         if graph.device != like.device:
             raise self.error(f"{name} is on {graph.device} but the tensors are on {like.device}")
 
@@ -100,7 +101,7 @@ class Checks:
         return rows.long()
 
     def device_count(self, count: Tensor | None, like: Tensor) -> None:
-        """Its value is not read here: one outside the rows is clamped to them."""
+        """Its range is checked where it is read."""
         if count is None:
             return
         if not isinstance(count, Tensor) or count.dtype != torch.int64:

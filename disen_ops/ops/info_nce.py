@@ -2,8 +2,9 @@ from typing import Any
 
 from torch import Tensor
 
-from disen_ops import native, reference
-from disen_ops.backends import choice
+from disen_ops import reference
+from disen_ops.backends import choice, native
+from disen_ops.backends.torch import losses
 from disen_ops.ops import registry
 from disen_ops.ops.checks import Checks
 from disen_ops.ops.unit import unit
@@ -37,9 +38,9 @@ def info_nce(
         method: "exact"; or "moments", an approximation in O((B + M) D^2) for temperatures of 1
             or more. With the unit negatives' mean and covariance, it takes the log-sum to be
             `log M + a @ mean / t + a @ cov @ a / (2 t^2)`.
-        count: a 0-d int64 tensor. Only the first `count` rows of `anchor` and `positive` exist:
-            the others may hold anything, and get a loss and a gradient of 0. It is read on the
-            device, so a batch of varying size needs no wait.
+        count: a 0-d int64 tensor, from 0 to B. Only that many rows of `anchor` and `positive`
+            exist: the others may hold anything, and get a loss and a gradient of 0. It is read on
+            the device, so a batch of varying size needs no wait.
     """
     dtype = _check.tensors(anchor, positive, *(() if negatives is None else (negatives,)))
     _check.temperature("temperature", temperature)
@@ -52,21 +53,23 @@ def info_nce(
     if method == "moments" and temperature < 1:
         raise _check.error(f"method 'moments' needs a temperature of 1 or more, not {temperature}")
     _check.device_count(count, anchor)
-    is_served = choice.serves("info_nce", anchor, dtype)
-    if method == "moments" or count is not None or not is_served:
-        settings = temperature, reduction, method, count
+    backend = choice.choose("info_nce", dtype, anchor, positive, negatives)
+    if backend == "reference" or method == "moments":
+        scale = reference.unit if backend == "reference" else unit
         return reference.info_nce_with(
-            unit if is_served else reference.unit, anchor, positive, negatives, *settings
+            scale, anchor, positive, negatives, temperature, reduction, method, count
         )
     loss: Tensor = _forward(
+        backend,
         anchor.float(),
         positive.float(),
         None if negatives is None else negatives.float(),
         temperature,
         reduction,
-        native.uses_bf16(anchor),
+        native.reduces_precision(anchor),
         reduction != "none" and registry.wants_grad(anchor, positive, negatives),
         registry.wants_grad(positive if negatives is None else negatives),
+        count,
     )[0]
     return loss.to(loss_dtype(anchor, dtype))
 
@@ -85,34 +88,39 @@ def _fake(
     temperature: float,
     reduction: str,
     bf16: bool,
-    *want: bool,
+    want_grad: bool,
+    want_negative: bool,
+    count: Tensor | None,
 ) -> tuple[Tensor, ...]:
     loss = anchor.new_empty(anchor.shape[:1] if reduction == "none" else ())
-    return loss, *_fake_gradients(anchor, negatives, *want)
+    return loss, *_fake_gradients(anchor, negatives, want_grad, want_negative)
 
 
 def _fake_backward(
-    grad: Tensor, anchor: Tensor, positive: Tensor, negatives: Any, temperature: float, want: bool
+    grad: Tensor, anchor: Tensor, positive: Tensor, negatives: Tensor | None, *rest: Any
 ) -> tuple[Tensor, ...]:
-    return _fake_gradients(anchor, negatives, True, want)
+    _, want_negative, _ = rest
+    return _fake_gradients(anchor, negatives, True, want_negative)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    *tensors, ctx.temperature, ctx.reduction, _, has_grad, has_negative = inputs
+    *tensors, ctx.temperature, ctx.reduction, _, has_grad, has_negative, count = inputs
     ctx.want_negative = ctx.needs_input_grad[1 if tensors[2] is None else 2]
     ctx.formed = has_grad and ctx.reduction != "none" and (has_negative or not ctx.want_negative)
-    ctx.save_for_backward(*(output[1:] if ctx.formed else tensors))
+    ctx.save_for_backward(*(output[1:] if ctx.formed else (*tensors, count)))
 
 
 def _gradients(ctx: Any, grad: Tensor) -> registry.Gradients:
     saved, wanted = ctx.saved_tensors, ctx.needs_input_grad
     if ctx.formed:
         return tuple(g * grad if want else None for g, want in zip(saved, wanted, strict=False))
-    rows = saved[0].shape[0]
-    row_grad = (grad / rows if ctx.reduction == "mean" else grad).expand(rows)
-    grads = _backward(row_grad, *saved, ctx.temperature, ctx.want_negative)
+    *views, count = saved
+    rows = views[0].shape[0]
+    if ctx.reduction == "mean":
+        grad = grad / (rows if count is None else count.clamp(min=1))
+    grads = _backward(ctx, grad.expand(rows), *views, ctx.temperature, ctx.want_negative, count)
     return tuple(g if want else None for g, want in zip(grads, wanted, strict=False))
 
 
-_forward = registry.define_differentiable("info_nce", _fake, _save, _gradients)
-_backward = registry.define("info_nce_backward", _fake_backward)
+_forward = registry.forward_pass(losses.info_nce, _fake, _save, _gradients)
+_backward = registry.backward_pass(losses.info_nce_backward, _fake_backward)

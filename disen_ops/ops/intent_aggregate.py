@@ -5,7 +5,8 @@ import torch
 from torch import Tensor
 
 from disen_ops import reference
-from disen_ops.backends import choice
+from disen_ops.backends import choice, native
+from disen_ops.backends.torch import sparse
 from disen_ops.graph import Graph
 from disen_ops.ops import registry
 from disen_ops.ops.checks import Checks
@@ -45,10 +46,12 @@ def intent_aggregate(
     _check.graph(graph, x, square=True)
     _check.number("negative_slope", negative_slope, -math.inf)
     rows = _check.rows(rows, x)
-    if not choice.serves("intent_aggregate", x, dtype):
+    backend = choice.choose("intent_aggregate", dtype, x, w1, w2)
+    if backend == "reference":
         return reference.intent_aggregate(graph, x, w1, w2, negative_slope, rows=rows)
-    sparse = graph.weight, graph.t_weight, rows, *graph.pattern
-    out: Tensor = _forward(x.float(), w1.float(), w2.float(), *sparse, negative_slope)[0]
+    edges = graph.weight, graph.t_weight, rows, *graph.pattern
+    settings = negative_slope, native.reduces_precision(x)
+    out: Tensor = _forward(backend, x.float(), w1.float(), w2.float(), *edges, *settings)[0]
     return out.to(dtype)
 
 
@@ -60,6 +63,11 @@ def _fake(x: Tensor, w1: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
     return x.new_empty(count, heads, head_width), x.new_empty(count, width), signs
 
 
+def _torch_fake(*inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
+    out, message, _ = _fake(*inputs)
+    return out, message, out.new_empty(out.flatten(1).shape, dtype=torch.int8)
+
+
 def _fake_backward(
     grad: Tensor, message: Tensor, signs: Tensor, *inputs: Any
 ) -> tuple[Tensor, ...]:
@@ -67,13 +75,15 @@ def _fake_backward(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    *tensors, ctx.negative_slope = inputs
+    *tensors, ctx.negative_slope, ctx.bf16 = inputs
     ctx.save_for_backward(*output[1:], *tensors)
 
 
 def _gradients(ctx: Any, grad: Tensor) -> registry.Gradients:
-    return tuple(_backward(grad, *ctx.saved_tensors, ctx.negative_slope))
+    return tuple(_backward(ctx, grad, *ctx.saved_tensors, ctx.negative_slope, ctx.bf16))
 
 
-_forward = registry.define_differentiable("intent_aggregate", _fake, _save, _gradients)
-_backward = registry.define("intent_aggregate_backward", _fake_backward)
+_forward = registry.forward_pass(
+    sparse.intent_aggregate, _fake, _save, _gradients, torch_fake=_torch_fake
+)
+_backward = registry.backward_pass(sparse.intent_aggregate_backward, _fake_backward)

@@ -3,7 +3,8 @@ from typing import Any
 from torch import Tensor
 
 from disen_ops import reference
-from disen_ops.backends import choice
+from disen_ops.backends import choice, native
+from disen_ops.backends.torch import losses
 from disen_ops.ops import registry
 from disen_ops.ops.checks import Checks
 from disen_ops.precision import loss_dtype
@@ -29,17 +30,19 @@ def inter_domain_loss(
     """
     dtype = _check.tensors(decoded, target, log_prior, walk)
     _check.temperature("temperature", temperature)
-    if not choice.serves("inter_domain_loss", decoded, dtype):
+    backend = choice.choose("inter_domain_loss", dtype, decoded, target, log_prior, walk)
+    if backend == "reference":
         return reference.inter_domain_loss(
             decoded, target, log_prior, walk, temperature=temperature
         )
     tensors = decoded.float(), target.detach().float(), log_prior.float(), walk.detach().float()
-    loss: Tensor = _forward(*tensors, temperature, registry.wants_grad(decoded, log_prior))[0]
+    choices = registry.wants_grad(decoded, log_prior), native.reduces_precision(decoded)
+    loss: Tensor = _forward(backend, *tensors, temperature, *choices)[0]
     return loss.to(loss_dtype(decoded, dtype))
 
 
 def _fake(decoded: Tensor, target: Tensor, log_prior: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    grads = (registry.empty_if(rest[-1], like, decoded) for like in (decoded, log_prior))
+    grads = (registry.empty_if(rest[-2], like, decoded) for like in (decoded, log_prior))
     return decoded.new_empty(()), *grads
 
 
@@ -52,4 +55,4 @@ def _gradients(ctx: Any, grad: Tensor) -> registry.Gradients:
     return grad_decoded * grad, None, grad_log_prior * grad
 
 
-_forward = registry.define_differentiable("inter_domain_loss", _fake, _save, _gradients)
+_forward = registry.forward_pass(losses.inter_domain_loss, _fake, _save, _gradients)

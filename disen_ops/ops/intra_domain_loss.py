@@ -2,8 +2,9 @@ from typing import Any
 
 from torch import Tensor
 
-from disen_ops import native, reference
-from disen_ops.backends import choice
+from disen_ops import reference
+from disen_ops.backends import choice, native
+from disen_ops.backends.torch import losses
 from disen_ops.ops import registry
 from disen_ops.ops.checks import Checks
 from disen_ops.precision import loss_dtype
@@ -35,7 +36,8 @@ def intra_domain_loss(
     _check.temperature("temperature", temperature)
     _check.temperature("affinity_temperature", affinity_temperature)
     _check.walk(target, steps, alpha)
-    if not choice.serves("intra_domain_loss", online, dtype):
+    backend = choice.choose("intra_domain_loss", dtype, online, target)
+    if backend == "reference":
         return reference.intra_domain_loss(
             online,
             target,
@@ -45,8 +47,9 @@ def intra_domain_loss(
             alpha=alpha,
         )
     settings = temperature, steps, affinity_temperature, alpha
-    choices = native.uses_bf16(online), registry.wants_grad(online)
-    loss: Tensor = _forward(online.float(), target.detach().float(), *settings, *choices)[0]
+    choices = native.reduces_precision(online), registry.wants_grad(online)
+    tensors = online.float(), target.detach().float()
+    loss: Tensor = _forward(backend, *tensors, *settings, *choices)[0]
     return loss.to(loss_dtype(online, dtype))
 
 
@@ -62,4 +65,4 @@ def _gradients(ctx: Any, grad: Tensor) -> registry.Gradients:
     return (ctx.saved_tensors[0] * grad,)
 
 
-_forward = registry.define_differentiable("intra_domain_loss", _fake, _save, _gradients)
+_forward = registry.forward_pass(losses.intra_domain_loss, _fake, _save, _gradients)

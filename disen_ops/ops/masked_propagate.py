@@ -4,6 +4,7 @@ from torch import Tensor
 
 from disen_ops import reference
 from disen_ops.backends import choice
+from disen_ops.backends.torch import sparse
 from disen_ops.graph import Graph
 from disen_ops.ops import registry
 from disen_ops.ops.checks import Checks
@@ -29,9 +30,10 @@ def masked_propagate(graph: Graph, keys: Tensor, x: Tensor) -> Tensor:
         return run_op(masked_propagate, keys, x)
     dtype = _check.tensors(keys, x)
     _check.graph(graph, x, square=True)
-    if not choice.serves("masked_propagate", x, dtype):
+    backend = choice.choose("masked_propagate", dtype, keys, x)
+    if backend == "reference":
         return reference.masked_propagate(graph, keys, x)
-    out: Tensor = _forward(keys.float(), x.float(), *graph.pattern)[0]
+    out: Tensor = _forward(backend, keys.float(), x.float(), *graph.pattern)[0]
     return out.to(dtype)
 
 
@@ -50,8 +52,8 @@ def _save(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, ...]) -> N
 
 
 def _gradients(ctx: Any, grad: Tensor) -> registry.Gradients:
-    return tuple(_backward(grad, *ctx.saved_tensors))
+    return tuple(_backward(ctx, grad, *ctx.saved_tensors))
 
 
-_forward = registry.define_differentiable("masked_propagate", _fake, _save, _gradients)
-_backward = registry.define("masked_propagate_backward", _fake_backward)
+_forward = registry.forward_pass(sparse.masked_propagate, _fake, _save, _gradients)
+_backward = registry.backward_pass(sparse.masked_propagate_backward, _fake_backward)

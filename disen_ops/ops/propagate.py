@@ -4,7 +4,8 @@ from torch import Tensor
 
 from disen_ops import reference
 from disen_ops.backends import choice
-from disen_ops.graph import Graph
+from disen_ops.backends.torch import sparse
+from disen_ops.graph import Graph, multiply_with
 from disen_ops.ops import registry
 from disen_ops.ops.checks import Checks
 
@@ -42,10 +43,11 @@ def propagate(
         raise _check.error(
             f"graph has {graph.num_edges} distinct edges but weight has {weight.shape[0]} rows"
         )
-    if not choice.serves("propagate", x, dtype):
+    backend = choice.choose("propagate", dtype, x, weight)
+    if backend == "reference":
         return reference.propagate(graph, x, weight, rows=rows)
     weights = (graph.weight, graph.t_weight) if weight is None else (weight.float(), None)
-    out: Tensor = _forward(x.float(), *weights, rows, *graph.pattern)
+    out: Tensor = _forward(backend, x.float(), *weights, rows, *graph.pattern)
     return out.to(dtype)
 
 
@@ -70,9 +72,10 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _gradients(ctx: Any, grad: Tensor) -> registry.Gradients:
     want_x, want_weight = ctx.needs_input_grad[:2]
-    grad_x, grad_weight = _backward(grad, *ctx.saved_tensors, want_x)
+    grad_x, grad_weight = _backward(ctx, grad, *ctx.saved_tensors, want_x)
     return grad_x if want_x else None, grad_weight if want_weight else None
 
 
-_forward = registry.define_differentiable("propagate", _fake, _save, _gradients)
-_backward = registry.define("propagate_backward", _fake_backward)
+_forward = registry.forward_pass(sparse.propagate, _fake, _save, _gradients)
+_backward = registry.backward_pass(sparse.propagate_backward, _fake_backward)
+multiply_with(propagate)

@@ -1,4 +1,4 @@
-"""Gives the native ops their shapes and gradients."""
+"""Joins an op's passes, on the native and torch back ends, to autograd and the compiler."""
 
 import functools
 from collections.abc import Callable
@@ -7,9 +7,13 @@ from typing import Any, ParamSpec
 import torch
 from torch import Tensor
 
-from disen_ops import native
+from disen_ops import transforms
+from disen_ops.backends import native
+from disen_ops.backends import torch as plain
 from disen_ops.graph import Graph
+from disen_ops.ops.traced import Traced
 
+Function = Callable[..., Any]
 Gradients = tuple[Tensor | None, ...]
 Save = Callable[[Any, tuple[Any, ...], Any], None]
 P = ParamSpec("P")
@@ -33,61 +37,98 @@ def stand_in(graph: object) -> Callable[..., Tensor] | None:
     return None if isinstance(graph, Graph) else getattr(graph, "run_op", None)
 
 
-def define(name: str, fake: Callable[..., Any]) -> Callable[..., Any]:
-    """Returns `torch.ops.disen.<name>`, after registering the shapes of its outputs."""
-    if native.library is None:
-        return fake  # never called: native.serves is false
-    torch.library.register_fake(f"disen::{name}", fake)
-    op: Callable[..., Any] = getattr(torch.ops.disen, name).default
-    return op
+class _Pass:
+    """A function of `backends.torch`, and the raw op of its name if there is one."""
+
+    def __init__(self, function: Function, fake: Function, torch_fake: Function | None) -> None:
+        self.raw = native.raw_op(function.__name__)
+        self.callers = {"torch": plain.caller(function)}
+        if self.raw is not None:
+            self.callers["native"] = native.caller(self.raw)
+            torch.library.register_fake(self.raw, functools.partial(_filled, self.raw, fake))
+        self.traced = Traced(function, self.callers, {"native": fake, "torch": torch_fake or fake})
 
 
-def define_differentiable(
-    name: str, fake: Callable[..., Any], save: Save, backward: Callable[[Any, Tensor], Gradients]
-) -> Callable[..., Any]:
-    """The same, for an op whose first output has a gradient; the rest serve its backward pass.
+def _filled(raw: Any, fake: Function, *inputs: Any) -> Any:
+    """The dispatcher leaves out trailing arguments that are at their defaults."""
+    return fake(*inputs, *(each.default_value for each in raw._schema.arguments[len(inputs) :]))
 
-    `backward` returns the gradients of the leading inputs.
+
+def backward_pass(function: Function, fake: Function) -> Function:
+    """Returns `call(ctx, *inputs)`, which runs on the back end that ran the forward pass."""
+    it = _Pass(function, fake, None)
+
+    def call(ctx: Any, *inputs: Any) -> Any:
+        if ctx.is_traced:
+            return it.traced.call(ctx.backend, it.raw, inputs)
+        return it.callers[ctx.backend](*inputs)
+
+    return call
+
+
+def forward_pass(
+    function: Function,
+    fake: Function,
+    save: Save,
+    gradients: Callable[[Any, Tensor], Gradients],
+    *,
+    torch_fake: Function | None = None,
+) -> Function:
+    """Defines an op, and returns `call(backend, *inputs)`.
+
+    Args:
+        function: the pass on the torch back end, which gives the op its name and signature. Its
+            first output has a gradient; the rest serve the backward pass.
+        fake: empty outputs of the right shapes, from the inputs.
+        save: `(ctx, inputs, output)`, as `setup_context` of an autograd function.
+        gradients: `(ctx, grad)` to the gradients of the leading inputs.
+        torch_fake: where the torch back end keeps other tensors than the kernel does.
     """
-    op = define(name, fake)
-    if native.library is None:
-        return op
+    name, it = function.__name__, _Pass(function, fake, torch_fake)
+    native.enter(name)
 
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    def prepare(ctx: Any, backend: str, inputs: Any, output: Any, *, is_traced: bool) -> None:
+        ctx.backend, ctx.is_traced = backend, is_traced
         if isinstance(output, tuple):
             ctx.mark_non_differentiable(*output[1:])
         ctx.set_materialize_grads(False)
         save(ctx, inputs, output)
 
     def first_derivative(ctx: Any, grad: Tensor | None, *_: Tensor | None) -> Gradients:
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() or transforms.has_tangent(grad):
             raise NotImplementedError(
-                f"{name}: the kernel has no second derivative (create_graph=True);"
+                f"{name}: the {ctx.backend} back end has no second derivative (create_graph=True);"
                 f" use disen_ops.reference.{name} for that"
             )
-        grads = () if grad is None else backward(ctx, grad)
+        grads = () if grad is None else gradients(ctx, grad)
         return grads + (None,) * (len(ctx.needs_input_grad) - len(grads))
 
-    torch.library.register_autograd(f"disen::{name}", first_derivative, setup_context=setup_context)
+    def prepare_raw(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        prepare(ctx, "native", inputs, output, is_traced=True)
 
-    # The registered formula costs some 40 microseconds a call. Eager mode takes a shorter way.
-    def compute(*inputs: Any) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            return op(*inputs)
+    def prepare_traced(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        prepare(ctx, inputs[-1], inputs[:-1], output, is_traced=True)
 
+    if it.raw is not None:
+        torch.library.register_autograd(it.raw, first_derivative, setup_context=prepare_raw)
+    for op in it.traced.ops:
+        torch.library.register_autograd(op, first_derivative, setup_context=prepare_traced)
+
+    # A registered formula costs some 40 microseconds a call. Eager mode takes a shorter way.
     def forward(ctx: Any, *inputs: Any) -> Any:
-        output = compute(*inputs)
-        setup_context(ctx, inputs, output)
+        output = it.callers[inputs[-1]](*inputs[:-1])
+        prepare(ctx, inputs[-1], inputs[:-1], output, is_traced=False)
         return output
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(first_derivative)}
     eager: Any = type(name, (torch.autograd.Function,), methods)
 
-    def call(*inputs: Any) -> Any:
+    def call(backend: str, *inputs: Any) -> Any:
         if torch.compiler.is_compiling():
-            return op(*inputs)
-        needs_graph = torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs)
-        return eager.apply(*inputs) if needs_graph else compute(*inputs)
+            return it.traced.call(backend, it.raw, inputs)
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs):
+            return eager.apply(*inputs, backend)
+        return it.callers[backend](*inputs)
 
     return call
 

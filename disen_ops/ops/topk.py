@@ -6,6 +6,7 @@ from torch import Tensor
 
 from disen_ops import reference
 from disen_ops.backends import choice
+from disen_ops.backends.torch import ranking
 from disen_ops.graph import Graph
 from disen_ops.ops import registry
 from disen_ops.ops.checks import Checks
@@ -42,10 +43,11 @@ def topk(
                 f"exclude must be [queries, items] = [{queries.shape[0]}, {items.shape[0]}],"
                 f" not {list(exclude.shape)}"
             )
-    if not choice.serves("topk", queries, dtype):
+    backend = choice.choose("topk", dtype, queries, items)
+    if backend == "reference":
         return reference.topk(queries, items, k, exclude)
     skipped = (None, None) if exclude is None else (exclude.offsets, exclude.cols)
-    scores, ids = _forward(queries.float(), items.float(), k, *skipped)
+    scores, ids = _forward(backend, queries.float(), items.float(), k, *skipped)
     return scores.to(dtype), ids
 
 
@@ -69,4 +71,4 @@ def _gradients(ctx: Any, grad: Tensor) -> registry.Gradients:
     return grad_queries, grad_items[1:]
 
 
-_forward = registry.define_differentiable("topk", _fake, _save, _gradients)
+_forward = registry.forward_pass(ranking.topk, _fake, _save, _gradients)

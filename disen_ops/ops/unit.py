@@ -4,14 +4,16 @@ from torch import Tensor
 
 from disen_ops import reference
 from disen_ops.backends import choice
+from disen_ops.backends.torch import dense
 from disen_ops.ops import registry
 
 
 def unit(v: Tensor) -> Tensor:
     """`reference.unit` in one pass, for the models. Its backward pass reads the result."""
-    if not choice.serves("unit", v, v.dtype):
+    backend = choice.choose("unit", v.dtype, v)
+    if backend == "reference":
         return reference.unit(v)
-    out: Tensor = _forward(v.float())[0]
+    out: Tensor = _forward(backend, v.float())[0]
     return out
 
 
@@ -24,8 +26,8 @@ def _save(ctx: Any, inputs: tuple[Tensor], output: tuple[Tensor, Tensor]) -> Non
 
 
 def _gradients(ctx: Any, grad: Tensor) -> registry.Gradients:
-    return (_backward(grad, *ctx.saved_tensors),)
+    return (_backward(ctx, grad, *ctx.saved_tensors),)
 
 
-_forward = registry.define_differentiable("unit", _fake, _save, _gradients)
-_backward = registry.define("unit_backward", lambda grad, *_: grad.new_empty(grad.shape))
+_forward = registry.forward_pass(dense.unit, _fake, _save, _gradients)
+_backward = registry.backward_pass(dense.unit_backward, lambda grad, *_: grad.new_empty(grad.shape))

@@ -1,0 +1,104 @@
+"""The three primitives on a sparse pattern from which the graph ops are made."""
+
+import functools
+import warnings
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from disen_ops.backends.torch import blocks
+
+_CHUNK = 128
+"""A GPU thread sums a bag's edges one by one, so a popular item's are cut into bags of this."""
+
+
+class Csr:
+    def __init__(self, offsets: Tensor, cols: Tensor) -> None:
+        self.offsets, self.cols = offsets.int(), cols
+        self.rows, self.edges = len(offsets) - 1, len(cols)
+
+    @functools.cached_property
+    def heads(self) -> Tensor:
+        """[E], each edge's row."""
+        return torch.repeat_interleave(self.offsets.diff(), output_size=self.edges)
+
+    def product(self, weight: Tensor, x: Tensor) -> Tensor:
+        """[rows, D]: `A @ x`. cuSPARSE's own does not give the same bits each time."""
+        if self.edges == 0:
+            return x.new_zeros(self.rows, x.shape[1])
+        if blocks.on_cpu(x):
+            return _bags(self.cols, x.contiguous(), self.offsets, weight.contiguous())
+        cuts, chunks, firsts = self._chunks
+        return _bags(chunks, _bags(self.cols, x, cuts, weight), firsts)
+
+    @functools.cached_property
+    def _chunks(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Offsets that also cut at each multiple of _CHUNK; the bags' ids; each row's first bag."""
+        count = functools.partial(torch.arange, dtype=torch.int32, device=self.cols.device)
+        cuts = torch.cat([self.offsets, count(_CHUNK, max(self.edges, _CHUNK), _CHUNK)]).sort()[0]
+        firsts = (self.offsets - 1).clamp_(min=0).floor_divide_(_CHUNK).add_(count(self.rows + 1))
+        return cuts, count(len(cuts) - 1), firsts
+
+    def dots(self, own: Tensor, other: Tensor) -> Tensor:
+        """[E]: `own[row] @ other[col]`."""
+        if self.edges == 0:
+            return own.new_zeros(0)
+        own, other = own.contiguous(), other.contiguous()
+        if blocks.on_cpu(own):
+            pattern = self.matrix(own.new_zeros(self.edges), len(other))
+            torch.sparse.sampled_addmm(pattern, own, other.T, beta=0, out=pattern)
+            return pattern.values()
+        dots: Tensor = torch.ops.aten._embedding_bag_per_sample_weights_backward(
+            own, other, self.cols, self.offsets, self.heads, 0
+        )
+        return dots
+
+    def sums(self, values: Tensor) -> Tensor:
+        """[rows], of [E] values."""
+        if self.edges == 0:
+            return values.new_zeros(self.rows)
+        if blocks.on_cpu(values):
+            return torch.segment_reduce(values, "sum", offsets=self.offsets, unsafe=True)
+        cuts, chunks, firsts = self._chunks
+        edges = torch.arange(self.edges, dtype=torch.int32, device=values.device)
+        return _bags(chunks, _bags(edges, values[:, None], cuts), firsts)[:, 0]
+
+    def matrix(self, weight: Tensor, columns: int) -> Tensor:
+        _spend_beta_warning()
+        return torch.sparse_csr_tensor(
+            *(self.offsets, self.cols, weight, (self.rows, columns)),
+            device=weight.device,
+            check_invariants=False,
+        )
+
+
+def _bags(ids: Tensor, table: Tensor, offsets: Tensor, weight: Tensor | None = None) -> Tensor:
+    return F.embedding_bag(
+        ids, table, offsets, mode="sum", per_sample_weights=weight, include_last_offset=True
+    )
+
+
+@functools.cache
+def _spend_beta_warning() -> None:
+    """torch warns of its first CSR tensor, which is no concern of our caller's."""
+    with warnings.catch_warnings(action="ignore"):
+        torch.zeros(1, 1, device="cpu").to_sparse_csr()
+
+
+def selected(op: str, table: Tensor, rows: Tensor | None) -> Tensor:
+    if rows is None:
+        return table
+    if blocks.on_cpu(rows) and len(rows):
+        for end in map(int, rows.aminmax()):
+            if not 0 <= end < len(table):
+                raise ValueError(f"{op}: rows must lie in [0, {len(table)}), but one is {end}")
+    return table.index_select(0, rows)
+
+
+def spread(grad: Tensor, rows: Tensor | None, size: int) -> Tensor:
+    """The gradient of `selected`, summed in a fixed order."""
+    if rows is None:
+        return grad
+    flat: Tensor = torch.ops.aten.embedding_dense_backward(grad.flatten(1), rows, size, -1, False)
+    return flat.view(size, *grad.shape[1:])
