@@ -30,7 +30,7 @@ def doctor() -> None:
         print(f"cuda             {torch.cuda.get_device_name()}{lack}")
     else:
         print("cuda             no GPU")
-    print(f"\n{'op':18} device  back end   check   error    kernel      ms  torch ms")
+    print(f"\n{'op':18} on   check   error    back end   kernel      ms  torch ms")
     is_sound = [_print_rows(device) for device in devices]
     if missing or library is None or not all(is_sound):
         raise typer.Exit(1)
@@ -45,7 +45,7 @@ def _print_rows(device: torch.device) -> bool:
         check = "ok" if errors[op] < tolerance else "FAILED"
         verdict = verdicts.get(op, proof.Verdict("none"))
         times = f"{verdict.native_ms:7.2f} {verdict.torch_ms:9.2f}" if verdict.native_ms else ""
-        row = f"{op:18} {device.type:7} {backend:10} {check:7} {errors[op]:.1e}"
+        row = f"{op:18} {device.type:4} {check:7} {errors[op]:.1e}  {backend:9}"
         print(f"{row}  {verdict.finding:6} {times}{verdict.cause}".rstrip())
     is_faulty = any(verdict.finding in proof.FAULTS for verdict in verdicts.values())
     return not is_faulty and all(error < tolerance for error in errors.values())
