@@ -1,5 +1,6 @@
 """Fused kernels for disentangled graph recommenders."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from disen_ops import reference
@@ -15,6 +16,10 @@ from disen_ops.ops.propagate import propagate
 from disen_ops.ops.topk import topk
 
 if TYPE_CHECKING:
+    from disen_ops import compat as compat
+    from disen_ops import functional as functional
+    from disen_ops import models as models
+    from disen_ops import nn as nn
     from disen_ops.api.fitting import fit as fit
     from disen_ops.api.fitting import load as load
 
@@ -33,10 +38,19 @@ __all__ = [
 ]
 
 
+_MODULES = "compat", "functional", "models", "nn"
+
+
 def __getattr__(name: str) -> Any:
-    """`fit` and `load` bring DuckDB and the models with them, so they load on first use."""
+    """What brings DuckDB or the models with it, or few callers need, loads on first use."""
+    if name in _MODULES:
+        return importlib.import_module(f"disen_ops.{name}")
     if name not in ("fit", "load"):
         raise AttributeError(f"module 'disen_ops' has no attribute {name!r}")
     from disen_ops.api import fitting
 
     return getattr(fitting, name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_MODULES, "fit", "load"})

@@ -1,0 +1,1 @@
+"""Builds the native libraries, for setup.py. It is not installed."""
