@@ -1,13 +1,18 @@
 import copy
 import importlib
+import pickle
+import subprocess
+import sys
 
 import pytest
+import safetensors.torch
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from disen_ops.compat import LGConv, structure, torch_sparse
 
+from . import torch_sparse_cases as cases
 from .parity import seeds, variable
 
 
@@ -31,26 +36,26 @@ def assert_agree(found, expected, *variables):
     torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-5)
 
 
-@pytest.fixture(params=["stand-in", "real"])
-def sparse(request):
-    """Both must pass the same tests."""
-    if request.param == "stand-in":
-        return torch_sparse
-    return pytest.importorskip("torch_sparse", reason="the real torch-sparse is optional")
+@pytest.mark.parametrize("case", cases.CASES)
+def test_matches_the_real_torch_sparse(case):
+    stored = safetensors.torch.load_file(cases.STORED)
+    expected = {name: out for name, out in stored.items() if name.split("/")[0] == case.__name__}
+    assert expected
+    torch.testing.assert_close(cases.results(case, torch_sparse), expected)
 
 
 @given(seeds, st.sampled_from([(5, 3), (2, 5, 3), (2, 3, 5, 1)]))
-def test_spmm(sparse, seed, shape):
+def test_spmm(seed, shape):
     torch.manual_seed(seed)
     (index, value), x = edges(), variable(*shape)
-    assert_agree(sparse.spmm(index, value, 7, 5, x), dense(index, value, 7, 5) @ x, value, x)
+    assert_agree(torch_sparse.spmm(index, value, 7, 5, x), dense(index, value, 7, 5) @ x, value, x)
 
 
-def test_sparse_tensor(sparse):
+def test_sparse_tensor():
     (index, value), x, y = edges(), variable(2, 5, 3), variable(7, 3)
-    matrix = sparse.SparseTensor(row=index[0], col=index[1], value=value, sparse_sizes=(7, 5)).to(
-        "cpu"
-    )
+    matrix = torch_sparse.SparseTensor(
+        row=index[0], col=index[1], value=value, sparse_sizes=(7, 5)
+    ).to("cpu")
     expected = dense(index, value, 7, 5)
     assert_agree(matrix @ x, expected @ x, value, x)
     assert_agree(matrix.t().matmul(y), expected.T @ y, value, y)
@@ -62,19 +67,19 @@ def test_sparse_tensor(sparse):
     assert matrix.to(torch.float64).sum(dim=0).dtype == torch.float64
 
 
-def test_sparse_tensor_without_values(sparse):
+def test_sparse_tensor_without_values():
     index, x = edges()[0], variable(5, 3)
     matrix, expected = (
-        sparse.SparseTensor(row=index[0], col=index[1], sparse_sizes=(7, 5)),
+        torch_sparse.SparseTensor(row=index[0], col=index[1], sparse_sizes=(7, 5)),
         dense(index, torch.ones(40), 7, 5),
     )
     assert_agree(matrix @ x, expected @ x, x)
     torch.testing.assert_close(matrix.sum(dim=1).float(), expected.sum(dim=1))
 
 
-def test_spspmm(sparse):
+def test_spspmm():
     a, b = (dense(*edges(*shape, 12), *shape).detach().to_sparse() for shape in ((7, 5), (5, 6)))
-    index, value = sparse.spspmm(a.indices(), a.values(), b.indices(), b.values(), 7, 5, 6)
+    index, value = torch_sparse.spspmm(a.indices(), a.values(), b.indices(), b.values(), 7, 5, 6)
     expected = (a.to_dense() @ b.to_dense()).to_sparse()
     assert torch.equal(index, expected.indices())
     torch.testing.assert_close(value, expected.values())
@@ -98,11 +103,18 @@ def test_the_cache_is_bounded(monkeypatch):
     for _ in range(20):
         structure.structure_of(*edges()[0], (7, 5))
     assert len(structure._recent) == structure.MAX_STRUCTURES
-    monkeypatch.setattr(structure, "MAX_EDGES", 100)
+    monkeypatch.setattr(structure, "MAX_BYTES", 2.5 * structure._recent[0].nbytes)
     structure.structure_of(*edges()[0], (7, 5))
     assert len(structure._recent) == 2
     structure.clear_cache()
     assert not structure._recent
+
+
+def test_the_cache_counts_empty_rows():
+    for row in range(3):
+        structure.structure_of(torch.tensor([row]), torch.tensor([0]), (10**7, 1))
+    assert sum(known.graph.offsets.nbytes for known in structure._recent) < 128 << 20
+    structure.clear_cache()
 
 
 def test_training_after_inference_mode():
@@ -142,3 +154,54 @@ def test_lgconv_takes_a_sparse_adjacency():
     transposed = dense(index, value.detach(), 7, 7).T.to_sparse_csr()
     real = importlib.import_module("torch_geometric.nn").LGConv()
     assert_agree(LGConv()(x, transposed), real(x, transposed), x)
+
+
+def pyg(name):
+    return importlib.import_module(f"torch_geometric.{name}")
+
+
+def test_lgconv_takes_a_rectangular_adjacency():
+    index, x = torch.tensor([[0, 1, 1], [2, 0, 1]]), variable(3, 4)
+    matrix = dense(index, torch.rand(3), 2, 3).to_sparse_csr()
+    expected = pyg("nn").LGConv(normalize=False)(x, matrix)
+    stand_in = torch_sparse.SparseTensor.from_edge_index(index, matrix.values().double())
+    for adjacency in (matrix, stand_in):
+        assert_agree(LGConv(normalize=False)(x, adjacency), expected, x)
+        with pytest.raises(ValueError, match="needs a square matrix"):
+            LGConv()(x, adjacency)
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_lgconv_takes_a_column_of_weights(normalize, dtype):
+    (index, value), x = edges(7, 7), variable(7, 3)
+    arguments = x, index, value[:, None].to(dtype)
+    assert_agree(LGConv(normalize)(*arguments), pyg("nn").LGConv(normalize)(*arguments), x, value)
+
+
+def test_lgconv_under_an_explainer():
+    index, x, explain = edges(7, 7)[0], torch.randn(7, 3), pyg("explain")
+    task = {"mode": "regression", "task_level": "node", "return_type": "raw"}
+
+    def mask(layer):
+        torch.manual_seed(1)
+        algorithm = explain.GNNExplainer(epochs=5)
+        explainer = explain.Explainer(layer, algorithm, "model", task, edge_mask_type="object")
+        return explainer(x, index, index=2).edge_mask
+
+    layer = LGConv()
+    before = layer(x, index)
+    torch.testing.assert_close(mask(layer), mask(pyg("nn").LGConv()))
+    assert torch.equal(layer(x, index), before)
+
+
+def test_lgconv_needs_no_pyg():
+    code = (
+        "import pickle, sys; sys.modules['torch_geometric'] = None; import disen_ops, torch\n"
+        "layer = disen_ops.compat.LGConv(normalize=False)\n"
+        "assert layer(torch.ones(2, 1), torch.tensor([[0], [1]])).tolist() == [[0], [1]]\n"
+        "sys.stdout.buffer.write(pickle.dumps(layer))"
+    )
+    layer = pickle.loads(subprocess.check_output([sys.executable, "-c", code]))
+    index, x = edges(7, 7)[0], variable(7, 3)
+    assert_agree(copy.deepcopy(layer)(x, index), pyg("nn").LGConv(normalize=False)(x, index), x)

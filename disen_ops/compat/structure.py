@@ -15,8 +15,11 @@ from disen_ops.graph import Graph
 from disen_ops.ops.propagate import propagate
 
 MAX_STRUCTURES = 8
-MAX_EDGES = 50_000_000
-"""Of all cached structures together, at about 50 bytes each. The newest is kept at any size."""
+MAX_BYTES = 2 << 30
+"""Of all cached structures together. The newest is kept at any size."""
+MAX_OFFSET_BYTES = 128 << 20
+"""Of what they take beyond `_EDGE_BYTES` an edge: few edges can span millions of rows."""
+_EDGE_BYTES = 64
 
 
 class Structure:
@@ -25,6 +28,10 @@ class Structure:
         self.rows, self.cols = rows.clone(), cols.clone()
         in_order = torch.equal(slots, torch.arange(len(slots), device=slots.device))
         self.slots = None if in_order else slots
+        parts = *vars(self.graph).values(), self.rows, self.cols, self.slots
+        self.nbytes = sum({id(part): part.nbytes for part in parts if part is not None}.values())
+        self.nbytes += 2 * self.graph.weight.nbytes  # for `gcn_normalized`
+        self.offset_bytes = max(0, self.nbytes - _EDGE_BYTES * len(rows))
 
     def matches(self, rows: Tensor, cols: Tensor, shape: tuple[int, int]) -> bool:
         same_kind = (rows.device, rows.dtype, shape) == (
@@ -42,12 +49,20 @@ class Structure:
                 gcn_weights(*self.graph.edges(), self.graph.weight, self.graph.shape[0])
             )
 
-    def multiply(self, values: Tensor | None, x: Tensor) -> Tensor:
-        """`out[row] += value * x[col]`, with `values` in the caller's order."""
+    def check(self, values: Tensor | None) -> None:
         if values is not None and values.shape != self.rows.shape:
             raise ValueError(
                 f"there are {len(self.rows)} edges, but the values' shape is {list(values.shape)}"
             )
+
+    def multiply(self, values: Tensor | None, x: Tensor) -> Tensor:
+        """`out[row] += value * x[col]`, with `values` in the caller's order."""
+        self.check(values)
+        if not x.is_floating_point() and not x.is_complex():
+            dtype = x.dtype if values is None else torch.promote_types(values.dtype, x.dtype)
+            return self.multiply(
+                values, x.to(dtype if dtype.is_floating_point else torch.float64)
+            ).to(dtype)
         if values is not None and not values.is_floating_point():
             values = values.to(x.dtype)
         if values is not None and self.slots is not None:
@@ -74,6 +89,13 @@ _recent: list[Structure] = []  # the newest first
 _lock = threading.Lock()
 
 
+def _is_too_large() -> bool:
+    return (
+        sum(known.nbytes for known in _recent) > MAX_BYTES
+        or sum(known.offset_bytes for known in _recent) > MAX_OFFSET_BYTES
+    )
+
+
 def structure_of(rows: Tensor, cols: Tensor, shape: tuple[int, int]) -> Structure:
     with _lock:
         found = next((known for known in _recent if known.matches(rows, cols, shape)), None)
@@ -84,7 +106,7 @@ def structure_of(rows: Tensor, cols: Tensor, shape: tuple[int, int]) -> Structur
             _recent[:] = [found, *(known for known in _recent if known is not found)][
                 :MAX_STRUCTURES
             ]
-            while len(_recent) > 1 and sum(len(known.rows) for known in _recent) > MAX_EDGES:
+            while len(_recent) > 1 and _is_too_large():
                 _recent.pop()
         return found
 

@@ -33,28 +33,34 @@ def spmm(index: Tensor, value: Tensor, m: int, n: int, matrix: Tensor) -> Tensor
 
 def spspmm(
     indexA: Tensor,
-    valueA: Tensor,
+    valueA: Tensor | None,
     indexB: Tensor,
-    valueB: Tensor,
+    valueB: Tensor | None,
     m: int,
     k: int,
     n: int,
     coalesced: bool = False,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor | None]:
     """The product of [m, k] and [k, n] sparse matrices, as a sorted index and its values.
 
-    Edges may come in any order, whatever `coalesced` says.
+    Edges may come in any order, whatever `coalesced` says. A side with no values holds ones; if
+    neither has any, nor has the product.
     """
     left, left_slots = Graph.with_slots(*ends("spspmm: indexA", indexA), (m, k))
     right, right_slots = Graph.with_slots(*ends("spspmm: indexB", indexB), (k, n))
     rows, middles = left.edges()
     first, second = right.row_edges(middles)
     keys, slots = (rows[first] * n + right.cols[second]).unique(return_inverse=True)
+    index, given = torch.stack([keys // n, keys % n]), valueB if valueA is None else valueA
+    if given is None:
+        return index, None
+    valueA = given.new_ones(len(left_slots)) if valueA is None else valueA
+    valueB = given.new_ones(len(right_slots)) if valueB is None else valueB
     products = (
         add_at(valueA, left_slots, left.num_edges)[first]
         * add_at(valueB, right_slots, right.num_edges)[second]
     )
-    return torch.stack([keys // n, keys % n]), add_at(products, slots, len(keys))
+    return index, add_at(products, slots, len(keys))
 
 
 class _Strict(type):
@@ -97,7 +103,9 @@ class SparseTensor(metaclass=_Strict):
         cls,
         edge_index: Tensor,
         edge_attr: Tensor | None = None,
-        sparse_sizes: Sequence[int] | None = None,
+        sparse_sizes: Sequence[int | None] | None = None,
+        is_sorted: bool = False,
+        trust_data: bool = False,
     ) -> SparseTensor:
         row, col = ends("SparseTensor: edge_index", edge_index)
         return cls(row=row, col=col, value=edge_attr, sparse_sizes=sparse_sizes)
@@ -158,11 +166,12 @@ class SparseTensor(metaclass=_Strict):
         if reduce not in ("sum", "add"):
             raise Unsupported(f"reduce={reduce!r}")
         if not isinstance(other, SparseTensor):
-            out = structure_of(self._row, self._col, self._shape).multiply(self._value, other)
+            value = None if self._value is None else self._value.to(other.dtype)
+            out = structure_of(self._row, self._col, self._shape).multiply(value, other)
             return out[:, 0] if other.dim() == 1 else out
         if self._shape[1] != other._shape[0]:
             raise ValueError(f"SparseTensor: cannot multiply {self._shape} by {other._shape}")
-        a, b = ((torch.stack([part._row, part._col]), part._values()) for part in (self, other))
+        a, b = ((torch.stack([part._row, part._col]), part._value) for part in (self, other))
         index, value = spspmm(*a, *b, *self._shape, other._shape[1])
         return SparseTensor.from_edge_index(index, value, (self._shape[0], other._shape[1]))
 
