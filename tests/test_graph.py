@@ -3,13 +3,15 @@ import pickle
 from unittest import mock
 
 import numpy as np
+import pandas as pd
+import polars as pl
 import pytest
 import scipy.sparse
 import torch
 from hypothesis import given
 from torch.utils import _pytree
 
-from disen_ops import Graph, native
+from disen_ops import Graph, native, propagate
 
 from .parity import batches, patterns, random_graph, seeds, variable
 
@@ -138,3 +140,108 @@ def test_the_native_sort_builds_what_torch_does(seed, pattern):
 def test_the_native_sort_checks_its_ids(bad):
     with pytest.raises((ValueError, RuntimeError), match="out of range"):
         torch.ops.disen.sort_ids(torch.tensor([0, bad], dtype=torch.int32), 3)
+
+
+def test_negative_rows_count_from_the_end():
+    graph, rows = random_graph("uniform", 6, 5), torch.tensor([-2, 0, -6, -1])
+    assert_sound(graph.select(rows), dense(graph)[rows])
+    torch.testing.assert_close(graph.row_edges(rows), graph.row_edges(rows % 6))
+    assert torch.equal(graph.reached(rows[:1]), dense(graph)[-2] != 0)
+
+
+@pytest.mark.parametrize("method", [Graph.select, Graph.row_edges, Graph.reached])
+def test_rows_are_integers_in_range(method):
+    graph = random_graph("uniform", 6, 5)
+    for rows in ([6], [-7]):
+        with pytest.raises(IndexError, match="out of bounds"):
+            method(graph, torch.tensor(rows))
+    for rows in (torch.ones(6, dtype=torch.bool), torch.ones(2), torch.tensor(1)):
+        with pytest.raises(ValueError, match="rows must"):
+            method(graph, rows)
+    for rows in ([5, 1], np.array([5, 1], np.uint8), torch.tensor([5, 1], dtype=torch.int32)):
+        results = (_pytree.tree_leaves(method(graph, ids)) for ids in (rows, torch.tensor([5, 1])))
+        torch.testing.assert_close(*results)
+
+
+def test_reached_reads_no_value():
+    """So it never waits for a GPU. A meta tensor has none to read."""
+    graph = random_graph("uniform", 6, 5).to("meta")
+    assert graph.reached(torch.zeros(2, dtype=torch.int64, device="meta")).shape == (5,)
+
+
+@pytest.mark.parametrize("kind", ["int64", "Int64", "uint32", "category", "object", "polars"])
+def test_columns_of_a_filtered_frame(kind):
+    columns = {"user": [0, 1, 2, 2], "item": [1, 1, 0, 2], "stars": [1, 4, 2, 5]}
+    if kind == "polars":
+        frame = pl.DataFrame(columns).filter(pl.col("stars") > 2)
+    else:
+        frame = pd.DataFrame(columns).query("stars > 2").astype(kind)
+    graph = Graph.from_edges(frame["user"], frame["item"], (3, 3), frame["stars"])
+    assert_sound(graph, torch.diag(torch.tensor([0.0, 4, 5])))
+
+
+@pytest.mark.parametrize(
+    "ids", [pd.Series(["a"]), pd.Series([None], dtype="Int64"), pl.Series([None], dtype=pl.Int64)]
+)
+def test_columns_that_are_no_ids(ids):
+    with pytest.raises(ValueError, match="rows must hold"):
+        Graph.from_edges(ids, [0], (3, 3))
+
+
+def test_under_a_float64_default():
+    def built():
+        graph = Graph.from_edges([0, 1, 1], [1, 0, 0], (2, 3), [0.1, 0.2, 0.3])
+        return graph.bipartite().normalized(), graph.binary(), graph.reached([0])
+
+    expected = _pytree.tree_leaves(built())
+    torch.set_default_dtype(torch.float64)
+    try:
+        torch.testing.assert_close(_pytree.tree_leaves(built()), expected, rtol=0, atol=0)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        *(lambda a: (a._indices(), a._values(), a._nnz()), lambda a: (a.indices(), a.values())),
+        *(lambda a: (a.size(), a.size(-1), a.dim()), lambda a: a.t().coalesce().indices()),
+        lambda a: a.cpu().float().detach().to("cpu", torch.float32).to_dense(),
+        lambda a: (a.is_sparse, a.is_cuda, a.is_coalesced(), a.requires_grad),
+    ],
+)
+def test_answers_as_a_sparse_tensor_does(ask):
+    graph = random_graph("uniform", 5, 6)
+    torch.testing.assert_close(ask(graph), ask(dense(graph).to_sparse()))
+
+
+def test_moves_but_is_never_cast():
+    graph = random_graph("uniform", 5, 6)
+    with mock.patch.object(Graph, "to") as move:
+        graph.cuda(), graph.cuda(1)
+    assert [call.args for call in move.call_args_list] == [("cuda",), (1,)]
+    with pytest.raises(ValueError, match="always float32"):
+        graph.to(torch.float16)
+
+
+def test_is_a_buffer(tmp_path):
+    class Model(torch.nn.Module):
+        def __init__(self, graph):
+            super().__init__()
+            self.register_buffer("adjacency", graph)
+
+        def forward(self, x):
+            return propagate(self.adjacency, x)
+
+    graph, x = random_graph("uniform", 5, 6), variable(6, 2)
+    model = Model(graph).half().to(torch.float64).cpu().share_memory()
+    assert torch.equal(model(x), graph @ x)
+    assert copy.deepcopy(model).to("meta").adjacency.device.type == "meta"
+    torch.save(model.state_dict(), tmp_path / "state.pt")
+    state, other = torch.load(tmp_path / "state.pt"), Model(graph.binary())
+    model.load_state_dict(state)
+    model.load_state_dict({"adjacency": dense(graph).to_sparse()})
+    with pytest.raises(RuntimeError, match="assign=True"):
+        other.load_state_dict(state)
+    other.load_state_dict(state, assign=True)
+    assert torch.equal(other(x), graph @ x)

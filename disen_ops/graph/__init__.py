@@ -20,6 +20,7 @@ from disen_ops.graph.arguments import (
     require,
 )
 from disen_ops.graph.csr import NAMES, Parts, edge_rows, from_csr, mapped, merged, shared, starts_of
+from disen_ops.graph.sparse_like import SparseLike
 
 __all__ = ["MAX_SIZE", "Graph", "multiply_with"]
 
@@ -33,7 +34,7 @@ def multiply_with(function: Callable[[Graph, Tensor], Tensor]) -> None:
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Graph(seal.Sealed):
+class Graph(SparseLike):
     """A weighted sparse matrix in CSR form, with its transpose. Build one with `from_edges`.
 
     It is checked when it is made, and again if one of its tensors is edited. Where the pattern or
@@ -121,7 +122,7 @@ class Graph(seal.Sealed):
 
     def to_torch(self, layout: torch.layout = torch.sparse_csr) -> Tensor:
         """A sparse tensor with its own memory."""
-        indices, weight = torch.stack(self.edges()), self.weight.clone()
+        indices, weight = self.indices(), self.weight.clone()
         coo = torch.sparse_coo_tensor(
             indices, weight, self.shape, is_coalesced=True, check_invariants=False
         )
@@ -132,16 +133,6 @@ class Graph(seal.Sealed):
 
         product = _product or propagate
         return product(self, x[:, None])[:, 0] if x.dim() == 1 else product(self, x)
-
-    @classmethod
-    def __torch_function__(
-        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        """Lets a graph stand where code multiplies a sparse tensor by a dense one."""
-        products = torch.sparse.mm, torch.spmm, torch.mm, torch.matmul
-        if function in products and not kwargs and len(args) == 2 and isinstance(args[1], Tensor):
-            return args[0] @ args[1]
-        return NotImplemented
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -218,9 +209,14 @@ class Graph(seal.Sealed):
         cols, weight = self.cols.index_select(0, edges), self.weight.index_select(0, edges)
         return _sound(from_csr(offsets, cols, weight, self.shape[1]))
 
-    def to(self, device: torch.device | str | int) -> Graph:
+    def to(self, *args: Any, **kwargs: Any) -> Graph:
+        """The graph on a device, given as to `Tensor.to`."""
         self.verify()
-        return _sound(mapped(lambda part: part.to(torch.device(device)), self._parts()))
+        like = self.weight[:0].to(*args, **kwargs)
+        require(like.dtype == self.dtype, f"its weights are always float32, not {like.dtype}")
+        if like.device == self.device:
+            return self
+        return _sound(mapped(lambda part: part.to(like.device), self._parts()))
 
     def with_weight(self, weight: Any) -> Graph:
         """The same pattern with other constant weights, in the order of `edges()`."""

@@ -19,7 +19,10 @@ _DTYPES = (torch.int64, torch.int32, torch.float32, torch.int32) * 2
 
 def have_values(parts: tuple[Any, ...]) -> bool:
     """Whether these are tensors, and no tracer's stand-ins for them."""
-    return all(type(part) in (Tensor, torch.nn.Parameter) for part in parts)
+    return not torch.compiler.is_dynamo_compiling() and all(
+        isinstance(part, Tensor) and type(part).__torch_dispatch__ is Tensor.__torch_dispatch__
+        for part in parts
+    )
 
 
 def _check_kinds(parts: Parts) -> None:
@@ -104,7 +107,7 @@ class Sealed:
     def _adopt(self, parts: Parts, *, is_sound: bool) -> None:
         if not is_sound:
             _check_kinds(parts)
-        if torch.compiler.is_dynamo_compiling() or not have_values(parts):
+        if not have_values(parts):
             if not is_sound:
                 _verify_when_run(parts)
             self._hold(parts, None)
