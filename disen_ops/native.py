@@ -87,18 +87,3 @@ library_hash = hashlib.sha256(repr(_loaded).encode()).hexdigest()[:16] if _loade
 bf16_dots = library is not None and (
     library.has_fast_bf16() or os.environ.get("DISEN_OPS_BF16") == "1"
 )
-
-
-def uses_bf16(tensor: torch.Tensor) -> bool:
-    """Whether a kernel is to multiply in bfloat16: under autocast, where that is quicker."""
-    return (
-        bf16_dots
-        and tensor.is_cpu
-        and torch.is_autocast_enabled("cpu")
-        and torch.get_autocast_dtype("cpu") == torch.bfloat16
-    )
-
-
-def serves(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
-    """Whether a kernel computes a result of `dtype` on this tensor's device."""
-    return dtype != torch.float64 and tensor.device.type in device_types

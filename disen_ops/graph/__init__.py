@@ -24,7 +24,7 @@ from disen_ops.graph.sparse_like import SparseLike
 
 __all__ = ["MAX_SIZE", "Graph", "multiply_with"]
 
-_product: Callable[[Graph, Tensor], Tensor] | None = None
+_product: Callable[[Graph, Tensor], Tensor]
 
 
 def multiply_with(function: Callable[[Graph, Tensor], Tensor]) -> None:
@@ -129,10 +129,7 @@ class Graph(SparseLike):
         return coo.to_sparse(layout=layout)
 
     def __matmul__(self, x: Tensor) -> Tensor:
-        from disen_ops.ops.propagate import propagate  # until it fills the slot
-
-        product = _product or propagate
-        return product(self, x[:, None])[:, 0] if x.dim() == 1 else product(self, x)
+        return _product(self, x[:, None])[:, 0] if x.dim() == 1 else _product(self, x)
 
     @property
     def shape(self) -> tuple[int, int]:
