@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import types
 from importlib.util import find_spec
 from unittest import mock
@@ -11,13 +12,13 @@ import torch
 import disen_ops
 from disen_ops.api.tasks import DCCFTask, DisCoTask
 from disen_ops.compat import torch_sparse as stand_in
-from disen_ops.models import DCCFConfig, DisCoConfig, dccf, disco
+from disen_ops.models import DCCFConfig, DisCoConfig
 from disen_ops.ops import registry
 from disen_ops.training.trainer import Trainer
 
 from . import graphs
 from .race import OURS, Workload
-from .rivals import expert_dense, expert_sparse
+from .rivals import expert
 from .rivals.authors_dccf import PLAIN_TORCH_SPARSE, AuthorsDCCF
 
 
@@ -36,6 +37,16 @@ def step_of(model, config, batch, patch=contextlib.nullcontext):
         return [*terms.values(), *(p.grad for _, p in learned)]
 
     return call
+
+
+def _contenders(model, config, batch, device):
+    """The experts run our own model, so that they have the same glue around their ops."""
+    ways = {
+        expert.EXPERT: expert.back_end,
+        expert.CORNERS: functools.partial(expert.cutting_corners, device),
+    }
+    rivals = {name: step_of(copy.deepcopy(model), config, batch, way) for name, way in ways.items()}
+    return {OURS: step_of(model, config, batch), **rivals}
 
 
 def products(model, batch):
@@ -83,21 +94,7 @@ def _authors(kind, model, graph, sparse, device):
 def dccf_step(device="cpu", graph="lightgcn_gowalla", paper_style=True):
     model, config, batch = _dccf(device, graph)
 
-    def expert():  # our own model, so the rival has the same glue around its ops
-        return mock.patch.multiple(
-            dccf,
-            propagate=expert_sparse.propagate,
-            masked_propagate=expert_sparse.masked_propagate,
-            intent_attention=expert_dense.intent_attention,
-            info_nce=lambda *pair, temperature, method: expert_dense.info_nce(
-                *pair, temperature=temperature
-            ),
-        )
-
-    calls = {
-        OURS: step_of(model, config, batch),
-        "expert torch": step_of(copy.deepcopy(model), config, batch, expert),
-    }
+    calls = _contenders(model, config, batch, device)
     if paper_style:
         calls["paper style"] = step_of(
             _authors(AuthorsDCCF, model, graph, torch_sparse_or_plain()[0], device), config, batch
@@ -139,23 +136,6 @@ def disco_step(device="cpu", **changes):
     task = DisCoTask(graphs.game_video(), config, 0, torch.device(device))
     batch = next(task.batches())
 
-    def whole_graph(*arguments, rows):
-        out = expert_sparse.intent_aggregate(*arguments)
-        return out if rows is None else out.index_select(0, rows)
-
-    def expert():
-        return mock.patch.multiple(
-            disco,
-            _neighbourhood=lambda graph, rows: None,
-            intent_aggregate=whole_graph,
-            affinity_walk=expert_dense.affinity_walk,
-            intra_domain_loss=expert_dense.intra_domain_loss,
-            inter_domain_loss=expert_dense.inter_domain_loss,
-        )
-
-    calls = {
-        OURS: step_of(task.model, config, batch),
-        "expert torch": step_of(copy.deepcopy(task.model), config, batch, expert),
-    }
+    calls = _contenders(task.model, config, batch, device)
     name = f"DisCo step, paper preset, batch {config.batch_size}, K {config.intents}"
     return Workload(name, calls, 3, products(task.model, batch), device)

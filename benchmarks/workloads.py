@@ -11,7 +11,7 @@ from disen_ops import reference
 
 from . import graphs
 from .race import OURS, Workload, with_gradients
-from .rivals import expert_dense, expert_sparse, paper
+from .rivals import expert, paper
 
 WALK = {"steps": 4, "alpha": 0.5}
 WALK_TEMPERATURE = 0.25  # on these inputs the walk's mean diagonal is below 0.5
@@ -27,11 +27,7 @@ def variables(device, *shapes, scale=1.0):
 def contenders(op, inputs, *, graph=None, slow_rivals=True, backward=True, **settings):
     """Ours and expert torch on the same inputs; and the paper's way, eager and compiled."""
     lead = () if graph is None else (graph,)
-    experts = expert_dense if graph is None else expert_sparse
-    functions = {
-        OURS: functools.partial(getattr(disen_ops, op), *lead),
-        "expert torch": functools.partial(getattr(experts, op), *lead),
-    }
+    functions = {OURS: functools.partial(getattr(disen_ops, op), *lead)}
     edges = () if graph is None else (graph.edges(), graph.weight)[: 1 + (op != "masked_propagate")]
     if slow_rivals or len(inputs[0]) <= SMALL:
         functions["paper style"] = functools.partial(getattr(paper, op), *edges)
@@ -40,9 +36,16 @@ def contenders(op, inputs, *, graph=None, slow_rivals=True, backward=True, **set
         functions["compiled"] = functools.partial(
             torch.compile(getattr(paper, op), dynamic=False), *edges
         )
-    return {
-        name: timed(function, inputs, backward, **settings) for name, function in functions.items()
-    }
+    calls = {name: timed(f, inputs, backward, **settings) for name, f in functions.items()}
+    return calls | experts(op, calls[OURS], inputs[0].device.type)
+
+
+def experts(op, ours, device):
+    """Our own call, on the torch back end."""
+    calls = {expert.EXPERT: expert.back_end()(ours)}
+    if expert.has_corners(op, device):
+        calls[expert.CORNERS] = expert.cutting_corners(device)(ours)
+    return calls
 
 
 def timed(function, inputs, backward=True, **settings):
@@ -65,9 +68,8 @@ def propagate(device="cpu", dim=32, backward=True, data=GOWALLA, slow_rivals="co
     graph = adjacency(device, data)
     inputs = variables(device, (graph.shape[0], dim))
     calls = contenders("propagate", inputs, graph=graph, backward=backward, slow_rivals=slow_rivals)
-    calls["torch CSR"] = timed(
-        functools.partial(expert_sparse.propagate_csr, graph), inputs, backward
-    )
+    for name, product in expert.bare_products(graph).items():
+        calls[name] = timed(product, inputs, backward)
     if backward and slow_rivals and find_spec("torch_geometric"):
         from torch_geometric.nn import LGConv
 
@@ -81,10 +83,8 @@ def propagate(device="cpu", dim=32, backward=True, data=GOWALLA, slow_rivals="co
 def propagate_intents(device="cpu", intents=4, width=8, data=GOWALLA):
     graph = adjacency(device, data)
     inputs = variables(device, (graph.shape[0], intents, width), (graph.num_edges, intents))
-    calls = {
-        OURS: timed(functools.partial(disen_ops.propagate, graph), inputs),
-        "expert torch": timed(functools.partial(expert_sparse.propagate_intents, graph), inputs),
-    }
+    ours = timed(functools.partial(disen_ops.propagate, graph), inputs)
+    calls = {OURS: ours, **experts("propagate", ours, device)}
     name = f"propagate per intent, K {intents}, d {width}{_on(data)}"
     streamed = 5 * inputs[0].nbytes + 3 * inputs[1].nbytes + 12 * graph.num_edges
     return Workload(name, calls, 2, None, device, streamed)
@@ -110,7 +110,7 @@ def intent_aggregate(device="cpu", dim=128, intents=4, data=GOWALLA, slow_rivals
 def intent_attention(device="cpu", nodes=70_839, dim=32, intents=128, slow_rivals="compiled"):
     inputs = variables(device, (nodes, dim), (dim, intents), scale=0.5)
     calls = contenders("intent_attention", inputs, slow_rivals=slow_rivals)
-    calls["SDPA"] = timed(expert_dense.intent_attention_sdpa, inputs)
+    calls["SDPA"] = timed(expert.intent_attention_sdpa, inputs)
     name = f"intent_attention, N {nodes}, D {dim}, K {intents}"
     return Workload(name, calls, 3, 14 * nodes * dim * intents, device)
 
@@ -118,6 +118,7 @@ def intent_attention(device="cpu", nodes=70_839, dim=32, intents=128, slow_rival
 def info_nce(device="cpu", rows=8192, dim=32, slow_rivals="compiled"):
     inputs = variables(device, (rows, dim), (rows, dim))
     calls = contenders("info_nce", inputs, slow_rivals=slow_rivals, temperature=0.2)
+    calls["SDPA"] = timed(expert.info_nce_sdpa, inputs, temperature=0.2)
     return Workload(f"info_nce, B {rows}, D {dim}", calls, 3, 6 * rows * rows * dim, device)
 
 
@@ -126,7 +127,7 @@ def info_nce_bf16(rows=8192, dim=32):
     functions = {
         OURS: torch.autocast("cpu", torch.bfloat16)(disen_ops.info_nce),
         "our float32": disen_ops.info_nce,
-        "expert torch in bfloat16": functools.partial(expert_dense.info_nce, bf16=True),
+        "expert torch in bfloat16": expert.info_nce_bf16,
     }
     calls = {name: timed(f, inputs, temperature=0.2) for name, f in functions.items()}
     return Workload(f"info_nce in bfloat16, B {rows}, D {dim}", calls, 1.5, tolerance=0.01)
@@ -180,10 +181,11 @@ def inter_domain_loss(device="cpu", rows=1024, intents=4, width=32, slow_rivals=
 
 def topk(device="cpu", queries=4096, items=40_981, dim=32, k=40, slow_rivals=True):
     tables = [table.detach() for table in variables(device, (queries, dim), (items, dim))]
-    functions = {OURS: disen_ops.topk, "expert torch": expert_dense.topk}
+    functions = {OURS: disen_ops.topk, expert.CORNERS: expert.bare_topk}
     if slow_rivals or queries <= SMALL:
         functions["paper style"] = paper.topk
     calls = {name: lambda f=function: [f(*tables, k)[0]] for name, function in functions.items()}
+    calls |= experts("topk", calls[OURS], device)
     if device == "cpu" and find_spec("faiss") and find_spec("implicit"):
         import faiss
         from implicit.cpu.topk import topk as implicit_topk

@@ -103,6 +103,19 @@ def all_samples(*, large: bool = False) -> dict[str, Arguments]:
     return found
 
 
+def variants(op: str) -> list[Arguments]:
+    """Changes to an op's small sample that take its kernels another way."""
+    rows, count = (torch.tensor(value, device="cpu") for value in ([3, 1, 3, 52], 37))
+    cold = {"temperature": 0.03}
+    changes: dict[str, list[Arguments]] = {
+        "propagate": [{"weight": None}, {"rows": rows}],
+        "intent_aggregate": [{"rows": rows}],
+        "info_nce": [{"count": count}, {"count": count, "reduction": "none", **cold}],
+        "inter_domain_loss": [cold],
+    }
+    return changes.get(op, [])
+
+
 def _normal(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
     return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
 

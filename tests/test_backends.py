@@ -14,7 +14,15 @@ import disen_ops
 from disen_ops import Graph, backends, reference
 from disen_ops.backends import choice
 from disen_ops.backends.native import kernels
-from disen_ops.selfcheck import all_samples, converted, function, outcome, repeatable, samples
+from disen_ops.selfcheck import (
+    all_samples,
+    converted,
+    function,
+    outcome,
+    repeatable,
+    samples,
+    variants,
+)
 
 from .conftest import on_backend
 from .parity import assert_parity, variable
@@ -147,15 +155,9 @@ def test_a_stand_in_for_a_graph_runs_the_op():
         assert found.equal(2 * function(op)(**arguments))
 
 
-ROWS = torch.tensor([3, 1, 3])
 VARIANTS = [
-    *((op, {}) for op in all_samples()),
-    ("propagate", {"rows": ROWS}),
-    ("intent_aggregate", {"rows": ROWS}),
-    ("info_nce", {"count": torch.tensor(9)}),
-    ("info_nce", {"count": torch.tensor(9), "reduction": "none", "temperature": 0.01}),
+    *((op, changes) for op in all_samples() for changes in [{}, *variants(op)]),
     ("info_nce", {"count": torch.tensor(9), "method": "moments", "temperature": 1}),
-    ("inter_domain_loss", {"temperature": 0.01}),
     ("topk", {"items": variable(900, 12), "exclude": Graph.from_edges([2], [7], (53, 900))}),
 ]
 

@@ -119,14 +119,18 @@ def _verdict(
     op: str, device: torch.device, small: selfcheck.Arguments, large: selfcheck.Arguments
 ) -> Verdict:
     ours, theirs = _on_backend(op, "native"), _on_backend(op, "torch")
-    truth = selfcheck.truth(op, small)
-    small, large = selfcheck.converted(small, device), selfcheck.converted(large, device)
-    error = selfcheck.gap(selfcheck.outcome(ours, small), truth)
+    calls = [small, *(small | changes for changes in selfcheck.variants(op))]
+    truths = [selfcheck.truth(op, call) for call in calls]
+    *calls, large = (selfcheck.converted(call, device) for call in (*calls, large))
+    gaps = [
+        selfcheck.gap(selfcheck.outcome(ours, c), t) for c, t in zip(calls, truths, strict=True)
+    ]
+    error = torch.tensor(gaps).max().item()  # which keeps a NaN
     cast = torch.autocast(device.type, torch.float16 if device.type == "cuda" else None)(ours)
     runs = [selfcheck.repeatable(function, large) for function in (ours, theirs)]
     # A rounding may flip a rectifier or swap two ranks, so these compare the floats by their norms.
     rough = (
-        selfcheck.norm_gap(selfcheck.outcome(cast, small), truth),
+        selfcheck.norm_gap(selfcheck.outcome(cast, calls[0]), truths[0]),
         selfcheck.norm_gap(runs[0](), runs[1]()),
     )
     if not error < tolerance():

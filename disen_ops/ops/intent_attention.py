@@ -28,12 +28,15 @@ def intent_attention(x: Tensor, prototypes: Tensor) -> Tensor:
     backend = choice.choose("intent_attention", dtype, x, prototypes)
     if backend == "reference":
         return reference.intent_attention(x, prototypes)
-    width, intents = prototypes.shape
-    is_wide = x.is_cpu and width >= 64 and intents <= 2 * width  # then reading beats recomputing
-    keep = is_wide and registry.wants_grad(x, prototypes)
+    keep = _keeps(x, *prototypes.shape) and registry.wants_grad(x, prototypes)
     bf16 = native.reduces_precision(x)
     out: Tensor = _forward(backend, x.float(), prototypes.float(), keep, bf16)[0]
     return out.to(dtype)
+
+
+def _keeps(x: Tensor, width: int, intents: int) -> bool:
+    """Whether reading the probabilities again beats recomputing them."""
+    return x.is_cpu and width >= 64 and intents <= 2 * width
 
 
 def _fake(x: Tensor, prototypes: Tensor, keep: bool, bf16: bool) -> tuple[Tensor, Tensor]:

@@ -17,5 +17,10 @@ def of_rows(like: Tensor, rows: int, width: int, cpu_rows: int) -> list[slice]:
     return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
 
 
+def of_table(table: Tensor, width: int) -> list[slice]:
+    """The same for work on each row of a table by itself."""
+    return of_rows(table, len(table), width, max(2048, 2**18 // width))
+
+
 def length(block: slice) -> int:
     return int(block.stop - block.start)

@@ -4,7 +4,6 @@ import functools
 import warnings
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from disen_ops.backends.torch import blocks
@@ -41,17 +40,23 @@ class Csr:
         return cuts, count(len(cuts) - 1), firsts
 
     def dots(self, own: Tensor, other: Tensor) -> Tensor:
-        """[E]: `own[row] @ other[col]`."""
+        """[E]: `own[row] @ other[col]`; or [K, E] from tables [K, N, d]."""
         if self.edges == 0:
-            return own.new_zeros(0)
+            return own.new_zeros(*own.shape[:-2], 0)
         own, other = own.contiguous(), other.contiguous()
         if blocks.on_cpu(own):
-            pattern = self.matrix(own.new_zeros(self.edges), len(other))
-            torch.sparse.sampled_addmm(pattern, own, other.T, beta=0, out=pattern)
-            return pattern.values()
+            return self.sampled_dots(own, other)
+        if own.dim() == 3:
+            return torch.stack([self.dots(*pair) for pair in zip(own, other, strict=True)])
         dots: Tensor = torch.ops.aten._embedding_bag_per_sample_weights_backward(
             own, other, self.cols, self.offsets, self.heads, 0
         )
+        return dots
+
+    def sampled_dots(self, own: Tensor, other: Tensor) -> Tensor:
+        pattern = self.matrix(own.new_zeros(self.edges), other.shape[-2])
+        out = pattern if own.dim() == 2 else None
+        dots: Tensor = torch.sparse.sampled_addmm(pattern, own, other.mT, beta=0, out=out).values()
         return dots
 
     def sums(self, values: Tensor) -> Tensor:
@@ -74,9 +79,8 @@ class Csr:
 
 
 def _bags(ids: Tensor, table: Tensor, offsets: Tensor, weight: Tensor | None = None) -> Tensor:
-    return F.embedding_bag(
-        ids, table, offsets, mode="sum", per_sample_weights=weight, include_last_offset=True
-    )
+    """Each bag's weighted sum. The last offset ends the last bag."""
+    return torch.embedding_bag(table, ids, offsets, False, 0, False, weight, True)[0]
 
 
 @functools.cache

@@ -23,7 +23,7 @@ def intent_attention(
 ) -> tuple[Tensor, Tensor]:
     intents = prototypes.shape[1]
     out, kept = x.new_empty(x.shape), x.new_empty((len(x), intents) if keep else 0)
-    for b in blocks.of_rows(x, len(x), intents, 2048):
+    for b in blocks.of_table(x, max(prototypes.shape)):
         weights = torch.softmax(x[b] @ prototypes, 1, out=kept[b] if keep else None)
         torch.mm(weights, prototypes.T, out=out[b])
     return out, kept
@@ -33,7 +33,7 @@ def intent_attention_backward(
     grad: Tensor, x: Tensor, prototypes: Tensor, kept: Tensor | None, bf16: bool
 ) -> tuple[Tensor, Tensor]:
     grad_x, grad_prototypes = x.new_empty(x.shape), x.new_zeros(prototypes.shape)
-    for b in blocks.of_rows(x, len(x), prototypes.shape[1], 2048):
+    for b in blocks.of_table(x, max(prototypes.shape)):
         weights = (x[b] @ prototypes).softmax(dim=1) if kept is None else kept[b]
         logits = torch.ops.aten._softmax_backward_data(grad[b] @ prototypes, weights, 1, x.dtype)
         torch.mm(logits, prototypes.T, out=grad_x[b])

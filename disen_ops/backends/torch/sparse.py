@@ -14,7 +14,8 @@ _FLOOR = 1e-6
 def _product(graph: Csr, weight: Tensor, x: Tensor) -> Tensor:
     if weight.dim() == 1:
         return graph.product(weight, x.flatten(1)).view(graph.rows, *x.shape[1:])
-    return torch.stack([graph.product(w, x[:, k]) for k, w in enumerate(weight.T)], dim=1)
+    intents = zip(weight.T.contiguous(), x.transpose(0, 1).contiguous(), strict=True)
+    return torch.stack([graph.product(*intent) for intent in intents], dim=1)
 
 
 def propagate(
@@ -54,8 +55,7 @@ def propagate_backward(
         if weight.dim() == 1:
             grad_weight = graph.dots(grad.flatten(1), x.flatten(1))
         else:
-            pairs = zip(grad.unbind(1), x.unbind(1), strict=True)
-            grad_weight = torch.stack([graph.dots(*pair) for pair in pairs], dim=1)
+            grad_weight = graph.dots(grad.transpose(0, 1), x.transpose(0, 1)).T
     return grad_x, grad_weight
 
 
@@ -93,7 +93,8 @@ def masked_propagate_backward(
     grad = grad / floored[:, None]
     pull = graph.dots(grad, x)
     mean = graph.sums(pull * mask).div_(floored).masked_fill_(total < _FLOOR, 0)
-    pull.sub_(mean.index_select(0, graph.heads)).mul_(mask.sign())
+    pull.sub_(mean.index_select(0, graph.heads))
+    torch.ops.aten.threshold_backward(pull, mask, 0, grad_input=pull)
     t_pull = pull.index_select(0, t_order)
     if (cols.data_ptr(), offsets.data_ptr()) == (t_cols.data_ptr(), t_offsets.data_ptr()):
         # The pattern is symmetric, and so the mask is.
@@ -130,7 +131,7 @@ def intent_aggregate(
     flat1, flat2 = _side_by_side(w1), _side_by_side(w2)
     out = x.new_empty(len(x), flat1.shape[1])
     signs = torch.empty_like(out, dtype=torch.int8)
-    for b in blocks.of_rows(x, len(x), max(flat1.shape), 2048):
+    for b in blocks.of_table(x, max(flat1.shape)):
         torch.mm(x[b] + m[b], flat1, out=out[b]).addmm_(x[b] * m[b], flat2)
         signs[b] = out[b].sign()
         F.leaky_relu_(out[b], negative_slope)
@@ -159,7 +160,7 @@ def intent_aggregate_backward(
     flat1, flat2 = _side_by_side(w1), _side_by_side(w2)
     grad_x, grad_m = torch.empty_like(m), torch.empty_like(m)
     grad_w1, grad_w2 = torch.zeros_like(flat1), torch.zeros_like(flat2)
-    for b in blocks.of_rows(x, len(x), max(flat1.shape), 2048):
+    for b in blocks.of_table(x, max(flat1.shape)):
         inner = torch.ops.aten.leaky_relu_backward(
             grad[b].flatten(1), signs[b].float(), negative_slope, False
         )
