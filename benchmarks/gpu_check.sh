@@ -1,24 +1,27 @@
 #!/usr/bin/env bash
-# Builds, tests and times the CUDA kernels on a machine with a GPU and no network.
+# Builds, tests, trains on and times the CUDA kernels, on a machine with a GPU and no network.
 #
-#   benchmarks/gpu_check.sh FOLDER               writes logs, summary.json and times.json there
+#   benchmarks/gpu_check.sh FOLDER               writes logs and JSON there, each as it comes
 #   DEVICE=cpu benchmarks/gpu_check.sh FOLDER    rehearses it, testing the emulated kernels
 #
-# Needs torch, setuptools, pybind11, ninja, nvcc, pytest, hypothesis, numpy and scipy. The build and
-# the tests have time limits, and the timing takes what is left of eight minutes.
+# Needs torch, setuptools, pybind11, ninja, nvcc, pytest, hypothesis, numpy, scipy and safetensors,
+# and installs nothing. It ends within BUDGET seconds, 480 by default: each stage has a time limit,
+# and the races take what is left.
 set -u
 mkdir -p "${1:?usage: gpu_check.sh FOLDER}"
 out=$(cd "$1" && pwd)
 cd "$(dirname "$0")/.."
-device=${DEVICE:-cuda}
-backend=$([ "$device" = cuda ] && echo cuda || echo emulated)
-unset DISEN_OPS_DATA
+device=${DEVICE:-cuda} budget=${BUDGET:-480}
+export PYTHONPATH=$PWD PYTHONUNBUFFERED=1 XDG_CACHE_HOME=$out/cache
+unset DISEN_OPS_DATA DISEN_OPS_BACKEND
 summary= failed=0
 
+left() { echo $((budget - 10 - SECONDS)); }
+
 stage() { # name, time limit, command
-  local name=$1 limit=$2 start=$SECONDS
+  local name=$1 limit=$(($2 < $(left) ? $2 : $(left))) start=$SECONDS
   shift 2
-  timeout "$limit" "$@" >"$out/$name.log" 2>&1
+  timeout --kill-after 2 $((limit > 0 ? limit : 1)) "$@" >"$out/$name.log" 2>&1
   local status=$?
   summary+="${summary:+, }\"$name\": {\"status\": $status, \"seconds\": $((SECONDS - start))}"
   echo "{$summary}" >"$out/summary.json"
@@ -28,23 +31,31 @@ stage() { # name, time limit, command
   return $status
 }
 
-tests=(python -m pytest -q -p no:cacheprovider --tb=short)
+tests=(python -m pytest -v -p no:cacheprovider --tb=short)
 for name in guarantees cuda propagate masked_propagate intent_aggregate intent_attention info_nce \
-  affinity_walk intra_domain_loss inter_domain_loss topk dccf disco; do
+  affinity_walk intra_domain_loss inter_domain_loss topk unit dccf disco; do
   tests+=("tests/test_$name.py")
 done
 
-FORCE_CUDA=1 stage build 180 python -m pip install --no-index --no-build-isolation --no-deps -e . || exit 1
-stage parity 120 "${tests[@]}" -k "$backend and not planted"
+if [ "$device" = cuda ]; then
+  export FORCE_CUDA=1
+  wanted="cuda and not planted and not emulat"
+else
+  wanted="emulated and not planted"
+fi
+stage build 180 python setup.py build_ext --inplace || exit 1
+stage fit 60 python -m benchmarks.gpu_fit "$out/fit.json" --device "$device"
+DISEN_OPS_EXAMPLES=8 stage parity 80 "${tests[@]}" -k "$wanted"
 if [ "$device" = cuda ]; then
   sanitizer=$(PATH=$PATH:${CUDA_HOME:-/usr/local/cuda}/bin command -v compute-sanitizer || echo compute-sanitizer)
   for tool in memcheck racecheck; do
     # Torch's allocator would hide an overrun inside its large blocks.
-    PYTORCH_NO_CUDA_MEMORY_CACHING=1 stage $tool 45 "$sanitizer" --tool $tool --error-exitcode 1 \
-      --kernel-name kns=disen python -c \
+    DISEN_OPS_BACKEND=native PYTORCH_NO_CUDA_MEMORY_CACHING=1 stage $tool 30 "$sanitizer" \
+      --tool $tool --error-exitcode 1 --kernel-name kns=disen python -c \
       'from disen_ops.selfcheck import relative_errors as e; assert max(e("cuda").values()) < 1e-4'
   done
 fi
-left=$((470 - SECONDS))
-stage times $left python -m benchmarks.gpu_times "$out/times.json" --device "$device" --seconds $((left - 60))
+# The races are of the kernels, whatever the first-use check made of them.
+DISEN_OPS_BACKEND=native stage times "$(left)" python -m benchmarks.gpu_times "$out/times.json" \
+  --device "$device" --seconds $(($(left) - 40))
 exit $failed

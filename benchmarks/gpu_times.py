@@ -1,4 +1,4 @@
-"""Times every op and both training steps, saving after each: `python -m benchmarks.gpu_times`."""
+"""Times the training steps and every op, saving after each: `python -m benchmarks.gpu_times`."""
 
 import argparse
 import functools
@@ -7,7 +7,7 @@ import time
 import traceback
 from pathlib import Path
 
-from . import race, steps, stored, table, workloads
+from . import gpu_rivals, race, steps, stored, table, workloads
 
 OPS = [
     "info_nce",
@@ -21,36 +21,52 @@ OPS = [
 ]
 
 
+def forms(make, device):
+    """An op's races. A step has its own TF32 rivals, and the trainer replays it."""
+    workload = gpu_rivals.with_tf32(make(device)) if device == "cuda" else make(device)
+    return [workload, gpu_rivals.replayed(workload)] if device == "cuda" else [workload]
+
+
+def plan(device):
+    """Functions that give races, the most wanted first."""
+    dccf = functools.partial(steps.dccf_step, device, "dccf_gowalla", paper_style=False)
+    quick = [functools.partial(getattr(workloads, op), slow_rivals=device == "cuda") for op in OPS]
+    quick += [workloads.propagate_intents, workloads.topk]
+    quick.append(functools.partial(workloads.topk, queries=48, k=1000))
+    yield lambda: [dccf()]
+    yield from (functools.partial(forms, make, device) for make in quick)
+    yield lambda: [steps.disco_step(device)]
+    yield lambda: [dccf(precision="bf16")]
+    # Compiling is slow, so those rivals get what time is left, and then replace the first result.
+    yield from (functools.partial(forms, getattr(workloads, op), device) for op in OPS)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--seconds", type=float, default=180, help="start nothing new after this")
     options = parser.parse_args()
-    race.MAX_ROUNDS, race.SECONDS_EACH, deadline = 7, 1.0, time.monotonic() + options.seconds
-    on_gpu = options.device == "cuda"
-    plan = {name: functools.partial(getattr(workloads, name), slow_rivals=True) for name in OPS}
-    plan |= {"propagate_intents": workloads.propagate_intents, "topk": workloads.topk}
-    plan["dccf_step"] = functools.partial(steps.dccf_step, graph="dccf_gowalla", paper_style=on_gpu)
-    plan["disco_step"] = steps.disco_step
-    # Compiling is slow, so those rivals get what time is left, and then replace the first result.
-    plan = [*plan.items(), *((name, getattr(workloads, name)) for name in OPS)]
-
-    results, failures, machine = {}, {}, table.machine(options.device)
-    for name, make in plan:
-        if name in results and time.monotonic() > deadline:
-            continue
+    race.MAX_ROUNDS, race.SECONDS_EACH, deadline = 5, 1.0, time.monotonic() + options.seconds
+    found, has_failed = {"machine": table.machine(options.device)}, False
+    for make in plan(options.device):
+        if time.monotonic() > deadline:
+            print("out of time: the later races were not run")
+            break
         try:
-            workload = make(device=options.device)
-            if on_gpu:
-                workload.goal = 1 if name == "propagate" else 2
-            results[name] = race.race(workload)
+            for workload in make():
+                if options.device == "cuda":
+                    workload.goal = 1 if workload.name.startswith("propagate,") else 2
+                found[workload.name] = result = race.race(workload, lenient=True)
+                stored.write(options.out, found)
+                print(workload.name, "{}: {:.2f}x".format(*table.fastest(result)), flush=True)
+                for name, cause in result["dropped"].items():
+                    print(f"  without {name}: {cause}")
         except Exception:  # the other figures are still worth having
-            failures[name] = traceback.format_exc()
-        found = {"machine": machine, **results}
-        stored.write(options.out, found)
-    print(table.markdown(found), *failures.values(), sep="\n")
-    sys.exit(bool(failures))
+            has_failed = True
+            traceback.print_exc()
+    print(table.markdown(found))
+    sys.exit(has_failed)
 
 
 if __name__ == "__main__":

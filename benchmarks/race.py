@@ -13,6 +13,8 @@ from pathlib import Path
 import torch
 
 OURS = "disen_ops"
+ROUNDED = ", TF32"  # ends the name of a rival that may err by ROUNDED_TOLERANCE
+ROUNDED_TOLERANCE = 0.05
 TURN_SECONDS = 0.05  # a turn repeats a quick call, so that each is timed with a warm cache
 MAX_ROUNDS, MIN_ROUNDS, SECONDS_EACH = 15, 3, 4.0
 BRIEF_ROUNDS = 5
@@ -79,21 +81,36 @@ def _peak_megabytes(call, device):
     return _status_megabytes("VmHWM") - before, seconds
 
 
-def _check_agreement(workload):
-    expected = [tensor.clone() for tensor in workload.calls[OURS]()]
-    for name, call in workload.calls.items():
-        for place, (found, ours) in enumerate(
-            zip(call(), expected, strict=True) if name != OURS else ()
-        ):
-            error = (found - ours).norm() / ours.norm().clamp(min=1e-12)
-            assert error < workload.tolerance, (
-                f"{workload.name}: result {place} of {name} is off by {error:.1e}"
-            )
+def _check_agreement(workload, name, expected):
+    allowed = max(workload.tolerance, ROUNDED_TOLERANCE * name.endswith(ROUNDED))
+    for place, (found, ours) in enumerate(zip(workload.calls[name](), expected, strict=True)):
+        error = (found - ours).norm() / ours.norm().clamp(min=1e-12)
+        assert error < allowed, f"{workload.name}: result {place} of {name} is off by {error:.1e}"
 
 
-def race(workload, *, brief=False):
-    """Each call's median time, quartiles and peak memory."""
-    _check_agreement(workload)  # also compiles and warms up
+def _admit(workload, lenient):
+    """Checks the rivals, which also compiles and warms them. Returns why any were dropped."""
+    expected, dropped = [tensor.clone() for tensor in workload.calls[OURS]()], {}
+    for name, call in list(workload.calls.items()):
+        try:
+            if name != OURS:
+                _check_agreement(workload, name, expected)
+            for _ in range(4 * (workload.device == "cuda")):  # until a step is replayed
+                call()
+        except (AssertionError, RuntimeError) as error:
+            if name == OURS or not lenient:
+                raise
+            dropped[name] = str(error).partition("\n")[0]
+            del workload.calls[name]
+    return dropped
+
+
+def race(workload, *, brief=False, lenient=False):
+    """Each call's median time, quartiles and peak memory.
+
+    A lenient race goes on without a rival that fails, and names it in the result.
+    """
+    dropped = _admit(workload, lenient)
     first = {name: _peak_megabytes(call, workload.device) for name, call in workload.calls.items()}
     times = {name: [seconds] * (seconds > SLOW_SECONDS) for name, (_, seconds) in first.items()}
     for turn in range(BRIEF_ROUNDS if brief else MAX_ROUNDS):
@@ -120,4 +137,4 @@ def race(workload, *, brief=False):
         "streamed": workload.streamed,
         "threads": torch.get_num_threads(),
         "calls": calls,
-    }
+    } | ({"dropped": dropped} if lenient else {})

@@ -43,7 +43,7 @@ def contenders(op, inputs, *, graph=None, slow_rivals=True, backward=True, **set
 def experts(op, ours, device):
     """Our own call, on the torch back end."""
     calls = {expert.EXPERT: expert.back_end()(ours)}
-    if expert.has_corners(op, device):
+    if op not in ("info_nce", "inter_domain_loss", "topk"):
         calls[expert.CORNERS] = expert.cutting_corners(device)(ours)
     return calls
 

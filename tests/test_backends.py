@@ -126,7 +126,7 @@ def test_a_missing_kernel_is_refused_at_the_call_too(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("value", "expected"), [("torch", "{'torch'}"), ("fast", "DISEN_OPS_BACKEND must be native")]
+    ("value", "expected"), [("torch", "{'torch'}"), ("fast", "DISEN_OPS_BACKEND must be one of")]
 )
 def test_the_environment_overrides(value, expected):
     code = "from disen_ops import backends; print(set(backends.choices('cpu').values()))"

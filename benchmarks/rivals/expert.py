@@ -12,7 +12,7 @@ from torch.autograd import Function
 
 from disen_ops.backends import scope
 from disen_ops.backends.native import kernels
-from disen_ops.backends.torch import blocks, dense
+from disen_ops.backends.torch import blocks, dense, sparse
 from disen_ops.backends.torch.csr import Csr
 from disen_ops.ops import intent_attention
 
@@ -38,6 +38,7 @@ def _matrix_product(graph, weight, x):
 
 
 _ON_CPU = [
+    (sparse, "Csr", functools.lru_cache(8)(Csr)),
     (dense, "squared_distances", _gram_distances),
     (intent_attention, "_keeps", lambda *_: True),
 ]
@@ -47,15 +48,9 @@ _CORNERS = {
 }
 
 
-def has_corners(op, device):
-    is_sparse = op in ("propagate", "masked_propagate", "intent_aggregate")
-    is_dense = op in ("intent_attention", "affinity_walk", "intra_domain_loss")
-    return is_dense or (is_sparse and device == "cuda")
-
-
 @contextlib.contextmanager
 def cutting_corners(device):
-    """The back end with Gram distances, attention's probabilities kept, and cuSPARSE."""
+    """The back end with graphs prepared once, Gram distances, kept attention, and cuSPARSE."""
     before = [(owner, name, getattr(owner, name)) for owner, name, _ in _CORNERS[device]]
     try:
         for change in _CORNERS[device]:  # mock.patch would outlast a small op

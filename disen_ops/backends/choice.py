@@ -14,8 +14,6 @@ from disen_ops.backends.native import kernels
 BACKENDS = ("native", "torch", "reference")
 
 override = os.environ.get("DISEN_OPS_BACKEND") or None
-if override not in (None, *BACKENDS):
-    raise ValueError(f"DISEN_OPS_BACKEND must be native, torch or reference, not {override!r}")
 
 
 def choices(device: torch.device | str) -> dict[str, str]:
@@ -59,6 +57,8 @@ def _chosen(op: str, device: torch.device) -> str:
             _require_kernel(op, device)
         return forced
     if override is not None and override != "native":
+        if override not in BACKENDS:  # not at import, where the command line could not report it
+            raise ValueError(f"DISEN_OPS_BACKEND must be one of {BACKENDS}, not {override!r}")
         return override
     if device.type not in kernels[op]:
         if override and device.type not in native.device_types:

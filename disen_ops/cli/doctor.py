@@ -17,12 +17,14 @@ def doctor() -> None:
     missing = completeness.missing_parts()
     print(f"package          {'lacks ' + ', '.join(missing) if missing else 'complete'}")
     if (library := native.library) is None:
-        print("native library   missing, so the torch back end runs; install again with a compiler")
+        print("native library   missing, so the torch back end runs")
     else:
         built = f"torch {library.built_with_torch}, compiler {library.compiler}"
         print(f"native library   built with {built}")
         isas = ", ".join(library.available_isas())
         print(f"instruction set  {library.current_isa()} (of {isas})")
+    for note in native.build_notes:
+        print(f"build            {note}")
     devices = [torch.device("cpu")]
     if torch.cuda.is_available():
         devices.append(torch.device("cuda", torch.cuda.current_device()))

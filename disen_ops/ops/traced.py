@@ -27,7 +27,10 @@ class Traced:
 
         def run(*inputs: Any) -> Any:
             values = [float(v) if place in floats else v for place, v in enumerate(inputs[:-1])]
-            return callers[inputs[-1]](*values)
+            output = callers[inputs[-1]](*values)
+            if isinstance(output, tuple):  # contiguous, as the fakes promise
+                return tuple(part.contiguous() for part in output)
+            return output.contiguous()
 
         schema = torch.library.infer_schema(signature, mutates_args=())
         schema = schema.replace(") ->", ", str backend) ->")

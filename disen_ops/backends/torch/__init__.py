@@ -14,7 +14,7 @@ from torch import Tensor
 
 
 def caller(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Calls a pass under those conditions. Its results are contiguous, and nobody's views."""
+    """Calls a pass under those conditions. Its results are no views, so a caller may edit them."""
 
     def call(*inputs: Any) -> Any:
         kind = inputs[0].device.type
@@ -25,7 +25,7 @@ def caller(function: Callable[..., Any]) -> Callable[..., Any]:
             *[v.detach() if isinstance(v, Tensor) and v.requires_grad else v for v in inputs]
         )
         if isinstance(output, tuple):
-            return tuple([part.contiguous().detach() for part in output])
-        return output.contiguous().detach()
+            return tuple([part.detach() for part in output])
+        return output.detach()
 
     return call

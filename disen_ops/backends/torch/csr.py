@@ -55,19 +55,15 @@ class Csr:
 
     def sampled_dots(self, own: Tensor, other: Tensor) -> Tensor:
         pattern = self.matrix(own.new_zeros(self.edges), other.shape[-2])
-        out = pattern if own.dim() == 2 else None
-        dots: Tensor = torch.sparse.sampled_addmm(pattern, own, other.mT, beta=0, out=out).values()
-        return dots
+        sample = functools.partial(torch.sparse.sampled_addmm, pattern, beta=0)
+        if own.dim() == 3:  # torch's own batches are slower
+            return torch.stack([sample(a, b.T).values() for a, b in zip(own, other, strict=True)])
+        sample(own, other.T, out=pattern)
+        return pattern.values()
 
-    def sums(self, values: Tensor) -> Tensor:
+    def sums(self, values: Tensor, columns: int) -> Tensor:
         """[rows], of [E] values."""
-        if self.edges == 0:
-            return values.new_zeros(self.rows)
-        if blocks.on_cpu(values):
-            return torch.segment_reduce(values, "sum", offsets=self.offsets, unsafe=True)
-        cuts, chunks, firsts = self._chunks
-        edges = torch.arange(self.edges, dtype=torch.int32, device=values.device)
-        return _bags(chunks, _bags(edges, values[:, None], cuts), firsts)[:, 0]
+        return self.product(values, values.new_ones(columns, 1))[:, 0]
 
     def matrix(self, weight: Tensor, columns: int) -> Tensor:
         _spend_beta_warning()

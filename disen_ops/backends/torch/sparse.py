@@ -71,7 +71,7 @@ def masked_propagate(
     graph = Csr(offsets, cols)
     units, inverse_norm = unit(keys)
     mask = graph.dots(units, units).add_(1).mul_(0.5).relu_()
-    total = graph.sums(mask)
+    total = graph.sums(mask, len(x))
     out = graph.product(mask, x).div_(total.clamp(min=_FLOOR)[:, None])
     return out, units, inverse_norm, mask, total
 
@@ -92,7 +92,7 @@ def masked_propagate_backward(
     graph, floored = Csr(offsets, cols), total.clamp(min=_FLOOR)
     grad = grad / floored[:, None]
     pull = graph.dots(grad, x)
-    mean = graph.sums(pull * mask).div_(floored).masked_fill_(total < _FLOOR, 0)
+    mean = graph.sums(pull * mask, len(x)).div_(floored).masked_fill_(total < _FLOOR, 0)
     pull.sub_(mean.index_select(0, graph.heads))
     torch.ops.aten.threshold_backward(pull, mask, 0, grad_input=pull)
     t_pull = pull.index_select(0, t_order)
