@@ -1,7 +1,7 @@
-"""Finds what an installation lacks."""
+"""Finds what an installation lacks, from its source: importing would need every optional extra."""
 
 import ast
-import importlib
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,27 +11,44 @@ UNIMPORTED = ("__main__.py", "py.typed", "data/published.json", "report/style.cs
 
 
 def missing_parts() -> list[str]:
-    """The package's files that are absent, and those of its own imports that fail."""
+    """The package's absent files, and the absent modules that it imports from itself."""
     missing = {name for name in UNIMPORTED if not (ROOT / name).is_file()}
-    for module, name in set(_own_imports()):
-        try:
-            if not hasattr(importlib.import_module(module), name):
-                importlib.import_module(f"{module}.{name}")
-        except ImportError as error:
-            if _is_ours(error.name):  # and not an optional dependency
-                missing.add(str(error.name))
+    for module, name in {pair for file in ROOT.rglob("*.py") for pair in _imports(file)}:
+        if module.partition(".")[0] != "disen_ops" or "_C" in (name, module.rpartition(".")[2]):
+            continue
+        if (file := _source(module)) is None:
+            missing.add(module)
+        elif file.stem == "__init__" and name and name not in _defined(module, file):
+            missing |= set() if _source(f"{module}.{name}") else {f"{module}.{name}"}
     return sorted(missing)
 
 
-def _own_imports() -> Iterator[tuple[str, str]]:
-    """Read from the source, so as to include those inside functions."""
-    for file in ROOT.rglob("*.py"):
-        for node in ast.walk(ast.parse(file.read_bytes())):
-            if isinstance(node, ast.ImportFrom) and _is_ours(node.module):
-                yield from ((str(node.module), alias.name) for alias in node.names)
-            elif isinstance(node, ast.Import):
-                yield from ((a.name, "__name__") for a in node.names if _is_ours(a.name))
+def _source(module: str) -> Path | None:
+    path = ROOT.joinpath(*module.split(".")[1:])
+    return next((f for f in (path / "__init__.py", path.with_suffix(".py")) if f.is_file()), None)
 
 
-def _is_ours(module: str | None) -> bool:
-    return (module or "").partition(".")[0] == "disen_ops" and module != "disen_ops._C"
+def _nodes(file: Path) -> Iterator[ast.AST]:
+    return ast.walk(ast.parse(file.read_bytes()))
+
+
+def _imports(file: Path) -> Iterator[tuple[str, str]]:
+    for node in _nodes(file):
+        if isinstance(node, ast.ImportFrom):
+            yield from ((node.module or "", alias.name) for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from ((alias.name, "") for alias in node.names)
+
+
+@functools.cache
+def _defined(package: str, file: Path) -> set[str]:
+    """A package's names, other than its modules."""
+    names = set()
+    for node in _nodes(file):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            names.add(node.name)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            names.add(node.id)
+        elif isinstance(node, ast.ImportFrom) and node.module != package:
+            names |= {alias.asname or alias.name for alias in node.names}
+    return names

@@ -1,6 +1,4 @@
 import shutil
-import subprocess
-import sys
 
 import pytest
 import typer
@@ -16,16 +14,13 @@ def test_this_package_is_complete_and_its_data_files_are_listed():
     assert {str(file.relative_to(completeness.ROOT)) for file in data} <= {*completeness.UNIMPORTED}
 
 
-def test_missing_modules_and_files_are_named(tmp_path):
-    ignore = shutil.ignore_patterns("models", "style.css", "__pycache__")
-    shutil.copytree(completeness.ROOT, tmp_path / "disen_ops", ignore=ignore)
-    code = (
-        "import sys\n"
-        "sys.meta_path = [f for f in sys.meta_path if 'editable' not in repr(f).lower()]\n"
-        "from disen_ops.completeness import missing_parts; print(*missing_parts())"
-    )
-    found = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
-    assert {"disen_ops.models", "report/style.css"} <= set(found.split())
+def test_missing_modules_and_files_are_named(tmp_path, monkeypatch):
+    ignore = shutil.ignore_patterns("models", "charts.py", "style.css", "__pycache__", "*.so")
+    copy = shutil.copytree(completeness.ROOT, tmp_path / "disen_ops", ignore=ignore)
+    monkeypatch.setattr(completeness, "ROOT", copy)
+    found = set(completeness.missing_parts())
+    assert {"disen_ops.models", "disen_ops.report.charts", "report/style.css"} <= found
+    assert all(any(word in name for word in ("models", "charts", "style")) for name in found)
 
 
 def test_doctor_fails_on_an_incomplete_package(monkeypatch, capsys):
