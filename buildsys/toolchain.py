@@ -44,12 +44,13 @@ class Torch:
 
 def find_torch() -> Torch | None:
     """The user's torch, which an isolated build hides. Using it saves downloading another."""
-    prefixes = [sys.prefix, os.environ.get("VIRTUAL_ENV"), os.environ.get("CONDA_PREFIX"), ".venv"]
-    own = [*sys.path, sysconfig.get_path("platlib")]
-    own += site.getsitepackages([prefix for prefix in prefixes if prefix])
-    # These may belong to another environment, where an old torch is no concern of ours.
-    others = [site.getusersitepackages(), *site.getsitepackages([sys.base_prefix])]
-    for place in own + others:
+    own = [*sys.path, sysconfig.get_path("platlib"), *site.getsitepackages([sys.prefix])]
+    # uv and `build` run this in an environment of their own, and uv resets VIRTUAL_ENV, but the
+    # activated one is still on PATH. These are guesses, so an old torch in them is passed over.
+    prefixes = [str(Path(folder).parent) for folder in os.get_exec_path()]
+    prefixes += [f"{os.environ.get('PWD', '.')}/.venv", sys.base_prefix]
+    guesses = [*site.getsitepackages(prefixes), site.getusersitepackages()]
+    for place in own + guesses:
         folder = Path(place).resolve() / "torch"
         if not (folder / "version.py").is_file():
             continue
@@ -57,7 +58,7 @@ def find_torch() -> Torch | None:
         version = facts["__version__"]
         if tuple(map(int, re.findall(r"\d+", version)[:2])) >= OLDEST_TORCH:
             return Torch(folder, version, bool(facts.get("cuda")))
-        if place in own or sys.prefix == sys.base_prefix:
+        if place in own:
             raise SystemExit(
                 f"disen_ops needs torch {OLDEST_TORCH[0]}.{OLDEST_TORCH[1]} or later, but {folder}"
                 f" is {version}; upgrade it first"

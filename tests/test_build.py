@@ -133,22 +133,30 @@ def test_an_edit_recompiles_its_file_and_the_stamp(install, tree):
     assert stamps.source_hash(tree / "csrc", "cpu") in (tree / "out/_C.so").read_text()
 
 
-@pytest.mark.parametrize("variable", ["VIRTUAL_ENV", "CONDA_PREFIX", None])
-def test_an_isolated_build_finds_the_users_torch(tmp_path, monkeypatch, variable):
-    folder = Path(toolchain.site.getsitepackages([str(tmp_path)])[0]) / "torch"
+@pytest.mark.parametrize("place", ["pip's", "activated", ".venv", "user site"])
+def test_an_isolated_build_finds_the_users_torch(tmp_path, monkeypatch, place):
+    prefix = tmp_path / place
+    folder = Path(toolchain.site.getsitepackages([str(prefix)])[0]) / "torch"
     folder.mkdir(parents=True)
-    monkeypatch.chdir(tmp_path)
-    for name in ("VIRTUAL_ENV", "CONDA_PREFIX"):
-        monkeypatch.setenv(name, str(tmp_path) if name == variable else "")
     with monkeypatch.context() as isolated:
-        isolated.setattr(toolchain.site, "USER_SITE", "none" if variable else str(folder.parent))
+        isolated.setenv("PWD", str(tmp_path))
+        isolated.setenv("VIRTUAL_ENV", "none")  # uv points it at the build's own
+        isolated.setenv("PATH", f"none/bin:{tmp_path}/activated/bin")
+        isolated.setattr(toolchain.site, "USER_SITE", str(folder.parent) * (place == "user site"))
         isolated.setattr(toolchain.sysconfig, "get_path", lambda name: "none")
-        for name, value in {"path": [], "prefix": "none", "base_prefix": "none"}.items():
+        for name, value in {
+            "path": [],
+            "prefix": f"{tmp_path}/pip's",
+            "base_prefix": "none",
+        }.items():
             isolated.setattr(sys, name, value)
         assert toolchain.find_torch() is None
         (folder / "version.py").write_text("__version__ = '2.11.0+cu130'; cuda = '13.0'")
         assert toolchain.find_torch() == toolchain.Torch(folder, "2.11.0+cu130", has_cuda=True)
         (folder / "version.py").write_text("__version__ = '2.9.1'")
+        if place != "pip's":
+            assert toolchain.find_torch() is None  # so the installer upgrades it
+            return
         with pytest.raises(SystemExit, match=r"needs torch 2\.10 or later, but .* is 2\.9\.1"):
             toolchain.find_torch()
 
