@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from disen_ops.api.results import comparison
+from disen_ops.evaluation.comparison import tabulated
 
 from . import graphs, new_users
 from .markdown import ROOT, filled, table
@@ -114,7 +114,7 @@ def main_rows(results, models, names):
         for side, chosen in enumerate(
             runs[0]["metrics"]["selection"] if runs and model in models else ()
         ):
-            seeds = [comparison(model, run["metrics"])[side][1] for run in runs]
+            seeds = [tabulated(model, run["metrics"])[side][1] for run in runs]
             for method in [model] if model == "lightgcn" else seeds[0]:
                 cells = [figure([seed[method][n] for seed in seeds], n == names[0]) for n in names]
                 own = (

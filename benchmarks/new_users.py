@@ -8,11 +8,12 @@ import dataclasses
 import torch
 
 import disen_ops
-from disen_ops.api import selection
-from disen_ops.api.serving import fold_in
-from disen_ops.api.target import ColdTarget, Target
 from disen_ops.data.loading import load_domains, load_split
+from disen_ops.data.problem import Problem
 from disen_ops.data.split import CrossSplit
+from disen_ops.evaluation.protocols import judge_of
+from disen_ops.scoring.contenders import contenders
+from disen_ops.serving import fold_in
 
 
 def _of(graph, users, keep=True):
@@ -20,13 +21,9 @@ def _of(graph, users, keep=True):
 
 
 def _judged(run, side, histories, problem):
-    target = run.task.targets[side]
-    model = fold_in(target, run.factors(side), histories)
-    scorers = selection.contenders(target, model, run.metrics["selection"][side], histories)
-    return {
-        name: problem.judge(scorer, "test")[0][problem.criterion]
-        for name, scorer in scorers.items()
-    }
+    model, judge = fold_in(run.problems[side], run.tables[side], histories), judge_of(problem, 0)
+    scorers = contenders(run.problems[side], model, run.metrics["selection"][side], histories)
+    return {name: judge(scorer, "test")[0][judge.criterion] for name, scorer in scorers.items()}
 
 
 def one_domain(source):
@@ -38,7 +35,7 @@ def one_domain(source):
         disen_ops.fit(dataclasses.replace(data, **rest)),
         dataclasses.replace(data, test=_of(data.test, new)),
     )
-    return {data.name: _judged(run, 0, data.train, Target(theirs, data, data, 0, cpu))}
+    return {data.name: _judged(run, 0, data.train, Problem(theirs, data, data, cpu))}
 
 
 def two_domains(source):
@@ -56,7 +53,5 @@ def two_domains(source):
     for side, domain in enumerate(data.domains):
         direction, other = data.direction(side), data.domains[1 - side]
         theirs = dataclasses.replace(direction, test=_of(direction.test, new))
-        found[domain.name] = _judged(
-            run, side, other.train, ColdTarget(theirs, other, domain, 0, cpu)
-        )
+        found[domain.name] = _judged(run, side, other.train, Problem(theirs, other, domain, cpu))
     return found

@@ -1,5 +1,6 @@
 """Run by torchrun for `benchmarks.scale`: steps on the ranks, taking turns with rank 0 alone."""
 
+import itertools
 import json
 import os
 import statistics
@@ -9,12 +10,11 @@ import time
 import torch
 import torch.distributed as dist
 
-from disen_ops import sharding
-from disen_ops.api import ranks
-from disen_ops.api.resources import keeping_freed_memory
-from disen_ops.api.tasks import TASKS
+from disen_ops.cli import host
+from disen_ops.models import MODELS
 from disen_ops.nn import GraphHolder
-from disen_ops.training.trainer import Trainer, seeded
+from disen_ops.training import distributed
+from disen_ops.training.trainer import Trainer, built
 
 from . import graphs
 
@@ -23,10 +23,9 @@ ALL_CORES = os.sched_getaffinity(0)
 
 
 def trainer_for(model, preset, data):
-    config = TASKS[model].config_class.preset(preset)
+    config = MODELS[model].config_class.preset(preset)
     split = graphs.game_video() if model == "disco" else graphs.split(data)
-    with seeded(CPU, 0):
-        return Trainer(TASKS[model](split, config, 0, CPU), config, 0)
+    return Trainer(built(MODELS[model], split, config, 0, CPU), split, config, 0)
 
 
 def seconds(trainer, batches):
@@ -36,27 +35,26 @@ def seconds(trainer, batches):
 
 
 def edges(trainer):
-    holders = [m for m in trainer.task.model.modules() if isinstance(m, GraphHolder)]
-    return sum(holder.graph.num_edges for holder in holders)
+    holders = [m for m in trainer.model.modules() if isinstance(m, GraphHolder)]
+    return sum(getattr(h.graph, "own", h.graph).num_edges for h in holders)
 
 
-@keeping_freed_memory()
+@host.keeping_freed_memory()
 def race(*case):
     whole, part = trainer_for(*case), trainer_for(*case)
-    ranks.keep_share(part.task)
-    part.combine = sharding.average
-    batches = whole.task.batches(), part.task.batches()
+    distributed.keep_share(part)
+    batches = [itertools.chain.from_iterable(itertools.repeat(t.batches)) for t in (whole, part)]
     times = {"one": [], "threads": [], "ranks": []}
     own_cores = os.sched_getaffinity(0)
     for turn in range(WARM_UP + ROUNDS):
         os.sched_setaffinity(0, ALL_CORES)  # a process alone is not held to a rank's core
         for name, threads in (("threads", dist.get_world_size()), ("one", 1)):
             torch.set_num_threads(threads)
-            with seeded(CPU, turn):
+            with whole.stream.seeded(turn):
                 times[name].append(seconds(whole, batches[0]) if dist.get_rank() == 0 else 0)
         os.sched_setaffinity(0, own_cores)
         dist.barrier()
-        with seeded(CPU, turn), sharding.split_ops():
+        with part.stream.seeded(turn):
             times["ranks"].append(seconds(part, batches[1]))
     held = torch.tensor(edges(part) / edges(whole))
     dist.all_reduce(held, dist.ReduceOp.MAX)
@@ -65,7 +63,7 @@ def race(*case):
 
 
 if __name__ == "__main__":
-    with ranks.joined("cpu"):
+    with host.as_rank(distributed.stopped), distributed.joined("cpu"):
         result = race(*sys.argv[1:])
         if dist.get_rank() == 0:
             print(json.dumps(result))

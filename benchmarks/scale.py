@@ -15,7 +15,7 @@ import duckdb
 import numpy as np
 
 import disen_ops
-from disen_ops.api.fitting import Progress
+from disen_ops.data.problem import graphs_of
 from disen_ops.data.synthetic import planted_graph, tastes
 
 from . import commands, stored
@@ -52,20 +52,20 @@ def write_table(path, edges, first_edge=0, first_user=0):
         )
 
 
-class Clock(Progress):
+class Clock:
     def __init__(self):
         self.marks = [time.perf_counter()]
 
     def mark(self, *_):
         self.marks.append(time.perf_counter())
 
-    start = step = epoch = mark
+    start = step = __call__ = mark
 
 
 def whole_run(model, folder, *files):
     """A few steps with default settings, validation, the final comparison, and recommendations."""
     clock, settings = Clock(), {"epochs": 1, "batches_per_epoch": STEPS}
-    run = disen_ops.fit(*files, model=model, out=f"{folder}/run", progress=clock, **settings)
+    run = disen_ops.fit(*files, model=model, out=f"{folder}/run", callback=clock, **settings)
     clock.mark()
     run.recommend(using="model")
     clock.mark()
@@ -77,7 +77,7 @@ def whole_run(model, folder, *files):
         "compare": compare,
         "recommend": recommend,
         "peak_gb": peak_bytes() / 1e9,
-        "estimate_gb": run.task.peak_bytes(run.data, run.task.config) / 1e9,
+        "estimate_gb": run.model.peak_bytes(run.model.config, *graphs_of(run.data)) / 1e9,
     }
 
 

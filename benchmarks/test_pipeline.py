@@ -10,9 +10,10 @@ from disen_ops import Graph
 from disen_ops.data.loading import load_split
 from disen_ops.data.options import DataOptions
 from disen_ops.data.sampling import NegativeSampler
+from disen_ops.embeddings import Embeddings
 from disen_ops.evaluation.ranking import AllItemRanking
-from disen_ops.evaluation.scorer import Factors, best_items
-from disen_ops.models.baselines import RandomWalk, WalkConfig
+from disen_ops.scoring.scorer import best_items
+from disen_ops.scoring.walk import RandomWalk, WalkConfig
 
 from . import graphs
 from .race import OURS, Workload
@@ -111,7 +112,7 @@ def test_evaluation(race, data):
         ranked = masked_topk(lambda b: tables[0][b] @ tables[1].T, train, ranking.users)[1]
         return [ranking.hits(ranked).sum(dim=1) / test.degrees()[ranking.users]]
 
-    calls = {OURS: lambda: [ranking(Factors(*tables))["recall@40"]], "expert torch": plain}
+    calls = {OURS: lambda: [ranking(Embeddings(*tables))["recall@40"]], "expert torch": plain}
     race(titled("Recall@40 of all users", graph, calls), brief=True)
 
 

@@ -11,9 +11,9 @@ import pandas as pd
 import torch
 
 import disen_ops
-from disen_ops.api.resources import keeping_freed_memory
-from disen_ops.api.tasks import TASKS
-from disen_ops.training.trainer import Trainer
+from disen_ops.cli.host import keeping_freed_memory
+from disen_ops.models import MODELS
+from disen_ops.training.trainer import Trainer, built
 
 from . import commands, graphs, stored
 
@@ -22,11 +22,10 @@ EPOCHS = 3
 
 def epochs(model, goal, **changes):
     """The trainer's own epochs with the paper preset. Glue is all but the native ops."""
-    config = TASKS[model].config_class.paper(**changes)
+    config = MODELS[model].config_class.paper(**changes)
     data = graphs.game_video() if model == "disco" else graphs.split("dccf_gowalla")
-    torch.manual_seed(0)
-    task = TASKS[model](data, config, 0, torch.device("cpu"))
-    trainer, spent, call = Trainer(task, config, 0), collections.Counter(), torch._ops.OpOverload
+    trainer = Trainer(built(MODELS[model], data, config, 0, torch.device("cpu")), data, config, 0)
+    spent, call = collections.Counter(), torch._ops.OpOverload
     untimed, seconds, steps = call.__call__, [], []
 
     def timed(op, *args, **kwargs):
@@ -47,7 +46,7 @@ def epochs(model, goal, **changes):
     return {
         "goal": goal,
         "seconds": sorted(seconds),
-        "steps": task.steps_per_epoch,
+        "steps": len(trainer.batches),
         "step_ms": 1e3 * statistics.median(whole for whole, _ in steps),
         "glue_ms": 1e3 * statistics.median(whole - kernels for whole, kernels in steps),
     }

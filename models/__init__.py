@@ -1,15 +1,30 @@
-"""The papers' models, as thin modules over the ops."""
+"""The papers' models, as thin modules over the ops, and the base of one's own."""
 
+from disen_ops.data.batches import DomainBatch, DomainBatches, TripleBatches
+from disen_ops.embeddings import Embeddings
+from disen_ops.models.base import Model, adjacency
+from disen_ops.models.config import Config, within
 from disen_ops.models.dccf import DCCF, DCCFConfig
-from disen_ops.models.disco import DisCo, DisCoConfig, DomainBatch
+from disen_ops.models.disco import DisCo, DisCoConfig
 from disen_ops.models.lightgcn import LightGCN, LightGCNConfig
+
+MODELS: dict[str, type[Model]] = {"dccf": DCCF, "disco": DisCo, "lightgcn": LightGCN}
+"""By name. The first that takes as many domains as the data has is the default."""
 
 __all__ = [
     "DCCF",
+    "MODELS",
+    "Config",
     "DCCFConfig",
     "DisCo",
     "DisCoConfig",
     "DomainBatch",
+    "DomainBatches",
+    "Embeddings",
     "LightGCN",
     "LightGCNConfig",
+    "Model",
+    "TripleBatches",
+    "adjacency",
+    "within",
 ]

@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import json
 import math
+import types
 import typing
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self
@@ -19,8 +20,6 @@ class Config:
     """The settings of a training run."""
 
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {"default": {}}
-    WHERE_ABSENT: ClassVar[dict[str, Any]] = {}
-    """What a stored run without a setting was trained with, if that is not the default."""
 
     learning_rate: float = 1e-3
     weight_decay: float = 0.0
@@ -38,9 +37,12 @@ class Config:
     """Of the kernels' products in training. Parameters, sums and evaluation stay float32."""
 
     def __post_init__(self) -> None:
+        kinds = _kinds(type(self))
         for field in dataclasses.fields(self):
-            if rule := _broken_rule(field, getattr(self, field.name)):
-                value = getattr(self, field.name)
+            value = getattr(self, field.name)
+            if getattr(value, "ndim", None) == 0:  # numpy's and torch's scalars
+                object.__setattr__(self, field.name, value := value.item())
+            if rule := _broken_rule(field, kinds[field.name], value):
                 raise ValueError(
                     f"{type(self).__name__}: {field.name} must be {rule}, not {value!r}"
                 )
@@ -50,44 +52,57 @@ class Config:
         """A named preset (by default the first), with some settings changed."""
         if name is not None and name not in cls.PRESETS:
             raise ValueError(f"the preset must be one of {', '.join(cls.PRESETS)}, not {name!r}")
-        return cls(**cls.PRESETS[name] if name else {}).updated(changes)
-
-    @classmethod
-    def stored(cls, settings: Mapping[str, Any]) -> Self:
-        """The config of a stored run, which may be older than some settings."""
-        return cls(**{**cls.WHERE_ABSENT, **settings})
+        return cls(**cls.PRESETS[name or next(iter(cls.PRESETS))]).updated(changes)
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
         """A copy with some settings changed. Values may be text, as on a command line."""
-        names = [field.name for field in dataclasses.fields(self)]
-        parsed = {}
+        kinds, parsed = _kinds(type(self)), {}
         for name, value in changes.items():
-            if name not in names:
-                close = difflib.get_close_matches(name, names, n=1)
-                hint = f"did you mean {close[0]}?" if close else f"it has {', '.join(names)}"
+            if name not in kinds:
+                close = difflib.get_close_matches(name, kinds, n=1)
+                hint = f"did you mean {close[0]}?" if close else f"it has {', '.join(kinds)}"
                 raise ValueError(f"{type(self).__name__} has no setting {name!r}; {hint}")
-            parsed[name] = _parsed(value) if isinstance(value, str) else value
+            is_spelled = isinstance(value, str) and not {str, value} & {*kinds[name]}
+            parsed[name] = _parsed(value) if is_spelled else value
         return dataclasses.replace(self, **parsed)
+
+
+def _kinds(config: Any) -> dict[str, tuple[Any, ...]]:
+    """For each setting, the types and the literal values that it may have."""
+
+    def members(hint: Any) -> tuple[Any, ...]:
+        if typing.get_origin(hint) not in (Literal, typing.Union, types.UnionType):
+            return (None if hint is types.NoneType else hint,)
+        return tuple(member for part in typing.get_args(hint) for member in members(part))
+
+    hints = typing.get_type_hints(config)
+    return {field.name: members(hints[field.name]) for field in dataclasses.fields(config)}
 
 
 def _parsed(text: str) -> Any:
     for parse in (int, float, json.loads):
         try:
-            return parse(text.lower())
+            return parse(text.lower().replace("none", "null"))
         except ValueError:
             continue
     return text
 
 
-def _broken_rule(field: dataclasses.Field[Any], value: Any) -> str | None:
-    if typing.get_origin(field.type) is Literal:
-        choices = typing.get_args(field.type)
-        return None if value in choices else f"one of {', '.join(choices)}"
-    if field.type is bool:
-        return None if isinstance(value, bool) else "true or false"
-    low, high = field.metadata.get("bounds", (0, math.inf))
-    kinds, noun = ((int,), "a whole number") if field.type is int else ((int, float), "a number")
-    is_number = isinstance(value, kinds) and not isinstance(value, bool) and math.isfinite(value)
-    if is_number and low <= value <= high:
+def _broken_rule(field: dataclasses.Field[Any], kinds: tuple[Any, ...], value: Any) -> str | None:
+    is_signed = isinstance(field.default, int | float) and field.default < 0
+    low, high = field.metadata.get("bounds", (-math.inf if is_signed else 0, math.inf))
+    bounds = f" from {low:g} " + ("up" if high == math.inf else f"to {high:g}")
+    is_number = type(value) in (int, float) and math.isfinite(value) and low <= value <= high
+    rules = {
+        bool: ("true or false", isinstance(value, bool)),
+        str: ("text", isinstance(value, str)),
+        int: ("a whole number" + bounds, is_number and isinstance(value, int)),
+        float: ("a number" + bounds, is_number),
+    }
+    choices = [kind for kind in kinds if isinstance(kind, str | int | None)]
+    if strange := [kind for kind in kinds if kind not in (*rules, *choices)]:
+        raise ValueError(f"{field.name} must be a number, text or a bool, not a {strange[0]}")
+    if value in choices or any(rules[kind][1] for kind in kinds if kind in rules):
         return None
-    return f"{noun} from {low:g} " + ("up" if high == math.inf else f"to {high:g}")
+    listed = ["one of " + ", ".join(map(str, choices))] * bool(choices)
+    return " or ".join([rules[kind][0] for kind in kinds if kind in rules] + listed)

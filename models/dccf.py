@@ -1,6 +1,7 @@
 """DCCF: Disentangled Contrastive Collaborative Filtering (Ren et al., SIGIR 2023)."""
 
 import dataclasses
+import warnings
 from collections.abc import Iterator
 from typing import Any, ClassVar, Literal, Self
 
@@ -9,9 +10,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from disen_ops import Graph, info_nce, intent_attention, masked_propagate, propagate
-from disen_ops.functional import take_rows
+from disen_ops.data.batches import Batches, TripleBatches
+from disen_ops.data.sampling import shuffled
+from disen_ops.embeddings import Embeddings
+from disen_ops.functional import distinct, noise_like, take_rows
+from disen_ops.models.base import Model, adjacency, table_bytes
 from disen_ops.models.config import Config, within
-from disen_ops.nn import GraphHolder
+from disen_ops.randomness import generator
+from disen_ops.reference import Method, unit
+
+MOMENTS_ROWS, MOMENTS_TOLERANCE = 256, 0.25
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -77,21 +85,25 @@ class DCCFConfig(Config):
         return cls.preset("rlmrec", **changes)
 
 
-class DCCF(nn.Module):
+class DCCF(Model, contained=True):
     """DCCF on a [U, I] graph of interactions. Its checkpoint keys are the authors'."""
 
+    config_class = DCCFConfig
+    config: DCCFConfig
+
     def __init__(self, interactions: Graph, config: DCCFConfig | None = None) -> None:
-        super().__init__()
-        self.config = config = config or DCCFConfig()
+        super().__init__(config := config or DCCFConfig())
         self.sizes = list(interactions.shape)
-        self.adjacency = GraphHolder(interactions.binary().bipartite().normalized("sym"))
-        self.user_embedding = nn.Embedding(self.sizes[0], config.dim)
-        self.item_embedding = nn.Embedding(self.sizes[1], config.dim)
+        self.adjacency = adjacency(interactions)
+        self.user_embedding, self.item_embedding = (
+            nn.Embedding.from_pretrained(noise_like(torch.empty(size, config.dim)), freeze=False)
+            for size in self.sizes
+        )
         self.user_intent = nn.Parameter(torch.empty(config.dim, config.intents))
         self.item_intent = nn.Parameter(torch.empty(config.dim, config.intents))
         init = nn.init.xavier_normal_ if config.init == "normal" else nn.init.xavier_uniform_
         for parameter in self.parameters():
-            init(parameter)
+            init(parameter, generator=generator())
         self.to(interactions.device)
 
     def views(self, e: Tensor) -> dict[str, Tensor]:
@@ -102,7 +114,9 @@ class DCCF(nn.Module):
             views["h_z"] = masked_propagate(graph, views["z"], e)  # Eq. 10-12
         if config.disentangle:
             sides = zip(e.split(self.sizes), (self.user_intent, self.item_intent), strict=True)
-            views["r"] = torch.cat([intent_attention(*side) for side in sides])  # Eq. 7-8
+            views["r"] = torch.cat(
+                [self.ranks.rows(intent_attention, *s) for s in sides]
+            )  # Eq. 7-8
             if config.intent_mask:
                 views["h_r"] = masked_propagate(graph, views["r"], e)
         return views
@@ -116,10 +130,15 @@ class DCCF(nn.Module):
             layers.append(_total([layers[-1], *views[-1].values()]))  # Eq. 13
         return layers, views
 
-    def embeddings(self) -> tuple[Tensor, Tensor]:
-        """(users [U, D], items [I, D]), whose inner products are the scores (Eq. 16)."""
-        users, items = _total(self.encode()[0]).split(self.sizes)
-        return users, items
+    def embeddings(self) -> Embeddings:
+        """Users [U, D] and items [I, D], whose inner products are the scores (Eq. 16)."""
+        return Embeddings(*_total(self.encode()[0]).split(self.sizes))
+
+    def batches(self, interactions: Graph) -> Batches:
+        config = self.config
+        return TripleBatches(
+            interactions, config.batch_size, config.batches_per_epoch, config.sampling
+        )
 
     def loss(self, users: Tensor, positives: Tensor, negatives: Tensor) -> dict[str, Tensor]:
         """The weighted terms of Eq. 18, for a batch of [B] ids each."""
@@ -130,10 +149,10 @@ class DCCF(nn.Module):
         penalised = layers[0] if config.penalised_rows == "all" else take_rows(layers[0], nodes)
         prototypes = self.user_intent.square().sum() + self.item_intent.square().sum()
         contrast = prototypes.new_zeros(())
-        for pair in self.contrast_pairs(views, users, positives):  # Eq. 14-15
-            contrast = contrast + info_nce(
-                *pair, temperature=config.temperature, method=config.contrast_method
-            )
+        settings: Any = {"temperature": config.temperature, "method": config.contrast_method}
+        for anchor, view, count in self.contrast_pairs(views, users, positives):  # Eq. 14-15
+            term = self.ranks.contrast(info_nce, anchor, view, count=count, **settings)
+            contrast = contrast + term
         return {
             "bpr": F.softplus((user * (negative - positive)).sum(dim=-1)).mean(),  # Eq. 17
             "embedding": config.embedding_weight * penalised.square().sum(),
@@ -141,19 +160,77 @@ class DCCF(nn.Module):
             "contrastive": config.contrast_weight * contrast,
         }
 
-    forward = loss
-
     def contrast_pairs(
         self, views: list[dict[str, Tensor]], users: Tensor, items: Tensor
-    ) -> Iterator[tuple[Tensor, Tensor]]:
+    ) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
         """`z` with each other view, for the distinct users and again for the distinct items."""
-        config, sides = self.config, [users.unique(), items.unique() + self.sizes[0]]
+        config = self.config
+        sides, counts = zip(*map(distinct, (users, items), self.sizes), strict=True)
+        nodes, sizes = torch.cat([sides[0], sides[1] + self.sizes[0]]), [s.shape[0] for s in sides]
         wanted = ["r"] * config.contrast_intents + ["h_z", "h_r"] * config.contrast_masks
-        nodes, sizes = torch.cat(sides), [side.shape[0] for side in sides]
         for layer in views:
-            anchors = take_rows(layer["z"], nodes).split(sizes)
+            anchors = layer["z"].index_select(0, nodes).split(sizes)
             for view in (layer[name] for name in wanted if name in layer):
-                yield from zip(anchors, take_rows(view, nodes).split(sizes), strict=True)
+                rows = view.index_select(0, nodes).split(sizes)
+                yield from zip(anchors, rows, counts, strict=True)
+
+    def diagnostics(self, batches: Batches) -> dict[str, Any]:
+        """The moments' relative errors against the exact InfoNCE, on anchors of a new batch."""
+        if self.config.contrast_method == "exact":
+            return {}
+        found: dict[Method, list[list[Tensor]]] = {"exact": [], "moments": []}
+        settings: dict[str, Any] = {"temperature": self.config.temperature, "reduction": "none"}
+        for anchor, view, count in self.contrast_pairs(self.encode()[1], *next(iter(batches))[:2]):
+            rows = shuffled(len(view := view[:count]), view.device)[:MOMENTS_ROWS]
+            inputs = [t.detach().requires_grad_() for t in (anchor[rows], view[rows], view)]
+            for method, results in found.items():
+                with torch.enable_grad():
+                    losses = info_nce(*inputs, **settings, method=method)
+                    grads = torch.autograd.grad(losses.sum(), inputs)
+                results.append([losses.detach(), torch.cat(grads).flatten()])
+        errors = {}
+        for place, name in enumerate(("loss", "gradient") if found["exact"] else ()):
+            exact, rough = (torch.cat([r[place] for r in results]) for results in found.values())
+            errors[name] = ((rough - exact).norm() / exact.norm().clamp(min=1e-12)).item()
+        if errors.get("gradient", 0) > MOMENTS_TOLERANCE:
+            warnings.warn(
+                f"the moments' gradient is more than {MOMENTS_TOLERANCE:.0%} off InfoNCE's on"
+                " these embeddings; train with contrast_method=exact",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        return {"moments_error": errors}
+
+    @classmethod
+    def peak_bytes(cls, config: DCCFConfig, interactions: Graph) -> float:
+        tables, edge_bytes = 12 + 8 * config.layers, 68 + 16 * config.layers
+        intents = 1000 * config.intents * (1 + config.dim / 20)
+        rows = 12 * config.batch_size
+        return intents + table_bytes(interactions, config.dim, tables, edge_bytes, rows)
+
+    def intent_weights(self, user: int, side: int) -> Tensor:
+        if not self.config.disentangle:
+            return super().intent_weights(user, side)
+        layers = torch.stack([e[user] for e in self.encode()[0][:-1]])
+        return (layers @ self.user_intent).softmax(dim=-1)
+
+    def intents(self, side: int) -> tuple[dict[str, Tensor], Tensor] | None:
+        leaning = (self.encode()[0][-2][self.sizes[0] :] @ self.item_intent).softmax(dim=-1)
+        centres = {"user intents": self.user_intent.T, "item intents": self.item_intent.T}
+        return (centres, leaning) if self.config.disentangle else None
+
+    def edge_masks(self, user: int) -> dict[int, dict[str, list[float]]]:
+        graph, views = self.adjacency.graph, self.encode()[1]
+        nodes = graph.cols[graph.offsets[user] : graph.offsets[user + 1]]
+        cosines = {
+            name: torch.stack([unit(v[keys][nodes]) @ unit(v[keys][user]) for v in views], dim=1)
+            for name, keys in (("local", "z"), ("intent", "r"))
+            if f"h_{keys}" in views[0]
+        }
+        return {
+            node - self.sizes[0]: {n: ((1 + c[at]) / 2).relu().tolist() for n, c in cosines.items()}
+            for at, node in enumerate(nodes.tolist())
+        }
 
 
 def _total(terms: list[Tensor]) -> Tensor:

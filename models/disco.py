@@ -3,16 +3,25 @@
 
 import copy
 import dataclasses
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from disen_ops import Graph, affinity_walk, intent_aggregate, inter_domain_loss, intra_domain_loss
-from disen_ops.functional import dropout, take_rows
+from disen_ops import (
+    Graph,
+    affinity_walk,
+    functional,
+    intent_aggregate,
+    inter_domain_loss,
+    intra_domain_loss,
+)
+from disen_ops.data.batches import Batches, DomainBatch, DomainBatches
+from disen_ops.embeddings import Embeddings
+from disen_ops.functional import dropout, noise_like, take_rows
+from disen_ops.models.base import Model, adjacency, table_bytes
 from disen_ops.models.config import Config, within
-from disen_ops.nn import GraphHolder
 from disen_ops.ops.unit import unit
 
 
@@ -65,7 +74,6 @@ class DisCoConfig(Config):
             "decoder_noise": 0.0,
         },
     }
-    WHERE_ABSENT: ClassVar[dict[str, Any]] = {"decoder_noise": 0.0}
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -78,25 +86,6 @@ class DisCoConfig(Config):
         return cls.preset("paper", **changes)
 
 
-class DomainBatch(NamedTuple):
-    """One domain's part of a step."""
-
-    users: Tensor  # [B]
-    items: Tensor  # [B, 1 + negatives], the positive first
-    pairs: Tensor  # [C] rows of `overlap`: users to score from the other domain
-    pair_items: Tensor  # [C, 1 + negatives], in this domain
-    contrast_users: Tensor  # distinct users, for the intra-domain losses
-    contrast_pairs: Tensor  # distinct rows of `overlap`, for the inter-domain loss
-
-
-class DomainEmbeddings(NamedTuple):
-    """One domain's final tables, each K d wide."""
-
-    users: Tensor
-    items: Tensor
-    decoded: Tensor  # the other domain's users, by their ids there
-
-
 class Encoder(nn.Module):
     """Eq. 1-2: ordinary layers, then one with a channel for each intent."""
 
@@ -107,7 +96,7 @@ class Encoder(nn.Module):
         shapes = [(1, dim)] * config.layers + [(intents, dim // intents)]
         starts = [torch.eye(dim)[: k * d].view(k, d, dim).mT.contiguous() for k, d in shapes]
         self.w1 = nn.ParameterList(starts)
-        self.w2 = nn.ParameterList(torch.randn_like(w) * 0.1 / dim**0.5 for w in starts)
+        self.w2 = nn.ParameterList(noise_like(w) * 0.1 / dim**0.5 for w in starts)
 
     def forward(
         self, graph: Graph, z: Tensor, rows: Tensor | None, dropout_rate: float = 0
@@ -141,7 +130,7 @@ class Decoder(nn.Module):
         super().__init__()
         # relu(z) - relu(-z) = z, so it starts near the identity.
         mirror = torch.cat([torch.eye(width), -torch.eye(width)], dim=1).repeat(intents, 1, 1)
-        self.w1 = nn.Parameter(mirror + 0.01 * torch.randn_like(mirror))
+        self.w1 = nn.Parameter(mirror + 0.01 * noise_like(mirror))
         self.w2 = nn.Parameter(mirror.mT.contiguous())
         self.b1 = nn.Parameter(torch.zeros(intents, 1, 2 * width))
         self.b2 = nn.Parameter(torch.zeros(intents, 1, width))
@@ -158,19 +147,20 @@ class Domain(nn.Module):
         super().__init__()
         self.config, self.users = config, interactions.shape[0]
         width = config.dim // config.intents
-        self.adjacency = GraphHolder(interactions.binary().bipartite().normalized("sym"))
+        self.adjacency = adjacency(interactions)
         self.embedding = nn.Parameter(
-            torch.randn(sum(interactions.shape), config.dim) * config.init_std
+            noise_like(torch.empty(sum(interactions.shape), config.dim)) * config.init_std
         )
         self.encoder = Encoder(config)
         self.momentum_encoder = copy.deepcopy(self.encoder).requires_grad_(False)
-        self.prototypes = nn.Parameter(torch.randn(config.intents, width))
+        self.prototypes = nn.Parameter(noise_like(torch.empty(config.intents, width)))
         self.decoder = Decoder(config.intents, width) if config.decoder else nn.Identity()
 
     def intents(self, *nodes: Tensor, momentum: bool = False) -> list[Tensor]:
         """[..., K, d] for each tensor of node ids (users first, then items), in one pass."""
-        rows, places = torch.cat([ids.flatten() for ids in nodes]).unique(return_inverse=True)
-        graph = self.adjacency.graph
+        graph, rows, places = self.adjacency.graph, None, torch.cat([n.flatten() for n in nodes])
+        if not functional.runs_ahead(places):  # a GPU takes every row sooner than it can count some
+            rows, places = places.unique(return_inverse=True)
         if momentum:
             z = self.momentum_encoder(graph, self.embedding.detach(), rows)
         else:
@@ -182,7 +172,7 @@ class Domain(nn.Module):
         """The other domain's users in this one. Noise keeps it from memorising the few in both."""
         if self.training and self.config.decoder_noise:
             spread = self.config.decoder_noise * z.detach().std(correction=0)
-            z = z + spread * torch.randn_like(z)
+            z = z + spread * noise_like(z)
         decoded: Tensor = self.decoder(z)
         return decoded
 
@@ -201,12 +191,14 @@ class Domain(nn.Module):
         return F.softplus(-scores[:, 0]).mean() + F.softplus(scores[:, 1:]).mean()
 
 
-class DisCo(nn.Module):
+class DisCo(Model, contained=True):
     """DisCo on two [U, I] graphs of interactions, trained in both directions.
 
     `overlap` is [n, 2]: the ids, in the first graph and in the second, of users who are in both.
     """
 
+    config_class, domain_count = DisCoConfig, 2
+    config: DisCoConfig
     overlap: Tensor
 
     def __init__(
@@ -216,8 +208,7 @@ class DisCo(nn.Module):
         overlap: Tensor,
         config: DisCoConfig | None = None,
     ) -> None:
-        super().__init__()
-        self.config = config = config or DisCoConfig()
+        super().__init__(config := config or DisCoConfig())
         overlap = _checked_overlap(overlap, interactions_a, interactions_b)
         self.register_buffer("overlap", overlap, persistent=False)
         self.a, self.b = Domain(interactions_a, config), Domain(interactions_b, config)
@@ -242,8 +233,6 @@ class DisCo(nn.Module):
             "inter": config.contrast_weight * config.inter_weight,
         }
         return {name: weights[name] * (terms[0][name] + terms[1][name]) for name in terms[0]}
-
-    forward = loss
 
     def _encode(self, side: int, own: DomainBatch, other: DomainBatch) -> dict[str, Tensor]:
         domain, ids = self.domains[side], self.overlap[:, side]
@@ -306,21 +295,42 @@ class DisCo(nn.Module):
             for average, online in pairs:
                 average.lerp_(online, 1 - self.config.momentum)
 
-    @torch.no_grad()
-    def walk_diagonal(self, *batches: DomainBatch) -> Tensor:
+    def batches(self, interactions_a: Graph, interactions_b: Graph, overlap: Tensor) -> Batches:
+        config = self.config
+        sizes = config.batch_size, config.batches_per_epoch, config.negatives, config.contrast_users
+        return DomainBatches(interactions_a, interactions_b, overlap, *sizes)
+
+    def diagnostics(self, batches: Batches) -> dict[str, Any]:
         """The mean chance that a walk ends where it began. At 1, there is no walk at all."""
         walks = [
             self._walk(domain.intents(batch.contrast_users, momentum=True)[0], alpha=0)
-            for domain, batch in zip(self.domains, batches, strict=True)
+            for domain, batch in zip(self.domains, next(iter(batches)), strict=True)
         ]
-        return torch.stack([walk.diagonal(dim1=1, dim2=2).mean() for walk in walks]).mean()
+        diagonals = torch.stack([walk.diagonal(dim1=1, dim2=2).mean() for walk in walks])
+        return {"walk_diagonal": diagonals.mean().item()}
 
-    def embeddings(self) -> list[DomainEmbeddings]:
+    @classmethod
+    def peak_bytes(cls, config: DisCoConfig, a: Graph, b: Graph, overlap: Tensor) -> float:
+        rows, tables = 10 * config.batch_size * (2 + config.negatives), 8 + 3 * config.layers
+        walks = 4 * (config.intents + 3) * config.contrast_users**2
+        weights = 2 * 48 * (config.layers + 1) * config.dim**2
+        return walks + weights + sum(table_bytes(g, config.dim, tables, 50, rows) for g in (a, b))
+
+    def intent_weights(self, user: int, side: int) -> Tensor:
+        target, source = self.domains[side], self.domains[1 - side]
+        z = source.intents(self.overlap.new_full((1,), user))[0]
+        return target.log_prior(target.decoder(z))[0].exp()
+
+    def intents(self, side: int) -> tuple[dict[str, Tensor], Tensor]:
+        centres, items = self.domains[side].prototypes, self.embeddings()[side].items
+        return {"intents": centres}, (items.unflatten(1, centres.shape) * unit(centres)).sum(dim=-1)
+
+    def embeddings(self) -> list[Embeddings]:
         """Each domain's tables, without dropout. Inner products with `items` are the scores."""
         z = [d.encoder(d.adjacency.graph, d.embedding, None) for d in self.domains]
         users = [z[side][: domain.users] for side, domain in enumerate(self.domains)]
         return [
-            DomainEmbeddings(
+            Embeddings(
                 domain.preference(users[side]),
                 z[side][domain.users :].flatten(1),
                 domain.preference(domain.decoder(users[1 - side])),
@@ -332,7 +342,11 @@ class DisCo(nn.Module):
 def _correlation(z: Tensor) -> Tensor:
     """The mean distance of each user's K x K Gram matrix of unit intents from the identity."""
     units = unit(z)
-    return (units @ units.mT * (1 - torch.eye(z.shape[1], device=z.device))).abs().mean()
+    return (
+        (units @ units.mT * (1 - torch.eye(z.shape[1], dtype=units.dtype, device=z.device)))
+        .abs()
+        .mean()
+    )
 
 
 def _checked_overlap(overlap: Tensor, *graphs: Graph) -> Tensor:

@@ -7,9 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from disen_ops import Graph, propagate
+from disen_ops.embeddings import Embeddings
 from disen_ops.functional import take_rows
+from disen_ops.models.base import Model, adjacency, table_bytes
 from disen_ops.models.config import Config, within
-from disen_ops.nn import GraphHolder
+from disen_ops.randomness import generator
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,13 +25,16 @@ class LightGCNConfig(Config):
     """On the batch's squared layer-0 rows, halved and divided by the batch size."""
 
 
-class LightGCN(nn.Module):
+class LightGCN(Model, contained=True):
+    config_class = LightGCNConfig
+    config: LightGCNConfig
+
     def __init__(self, interactions: Graph, config: LightGCNConfig | None = None) -> None:
-        super().__init__()
-        self.config, self.sizes = config or LightGCNConfig(), list(interactions.shape)
-        self.adjacency = GraphHolder(interactions.binary().bipartite().normalized("sym"))
+        super().__init__(config or LightGCNConfig())
+        self.sizes = list(interactions.shape)
+        self.adjacency = adjacency(interactions)
         table = torch.empty(sum(self.sizes), self.config.dim)
-        self.embedding = nn.Parameter(nn.init.xavier_uniform_(table))
+        self.embedding = nn.Parameter(nn.init.xavier_uniform_(table, generator=generator()))
         self.to(interactions.device)
 
     def encode(self) -> Tensor:
@@ -40,9 +45,8 @@ class LightGCN(nn.Module):
             total = total + layer
         return total / (self.config.layers + 1)
 
-    def embeddings(self) -> tuple[Tensor, Tensor]:
-        users, items = self.encode().split(self.sizes)
-        return users, items
+    def embeddings(self) -> Embeddings:
+        return Embeddings(*self.encode().split(self.sizes))
 
     def loss(self, users: Tensor, positives: Tensor, negatives: Tensor) -> dict[str, Tensor]:
         nodes = torch.cat([users, positives + self.sizes[0], negatives + self.sizes[0]])
@@ -53,4 +57,6 @@ class LightGCN(nn.Module):
             "embedding": self.config.embedding_weight * penalty,
         }
 
-    forward = loss
+    @classmethod
+    def peak_bytes(cls, config: LightGCNConfig, interactions: Graph) -> float:
+        return table_bytes(interactions, config.dim, 12, 60, 12 * config.batch_size)

@@ -3,15 +3,18 @@
 import dataclasses
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
-from disen_ops import Graph, propagate, sharding
-from disen_ops.api import ranks
-from disen_ops.api.tasks import TASKS
+import disen_ops
+from disen_ops import Graph, info_nce, propagate
 from disen_ops.data.loading import load_domains, load_split
+from disen_ops.models import MODELS
+from disen_ops.models.base import tables_of
 from disen_ops.nn import GraphHolder
-from disen_ops.training.trainer import Trainer, seeded
+from disen_ops.training import distributed, sharding
+from disen_ops.training.trainer import Trainer, built
 
 from .test_api import BOOKS, FILMS
 
@@ -26,38 +29,37 @@ CASES = [
 ]
 
 
-def task_for(model, preset, changes):
-    config = TASKS[model].config_class.preset(preset, dim=12, **changes)
+def trainer_for(model, preset, changes):
+    config = MODELS[model].config_class.preset(preset, dim=12, **changes)
     data = load_domains(FILMS, BOOKS) if model == "disco" else load_split(FILMS)
-    with seeded(CPU, 0):
-        return TASKS[model](data, config, 0, CPU)
+    still = dataclasses.replace(config, learning_rate=0)
+    return Trainer(built(MODELS[model], data, config, 0, CPU), data, still, 0)
 
 
-def outcome(task, combine=None):
-    trainer = Trainer(task, dataclasses.replace(task.config, learning_rate=0), 0)
-    trainer.combine = combine
-    with seeded(CPU, 1):
-        batch = next(task.batches())
+def outcome(trainer):
+    model, batches = trainer.model, trainer.batches
+    with trainer.stream.seeded(1):
+        batch = next(iter(batches))
         losses = trainer.step(batch)
         with torch.no_grad():
-            figures = task.validate()
-    grads = {name: p.grad for name, p in task.model.named_parameters() if p.grad is not None}
+            figures = trainer.validation(tables_of(model)) | model.diagnostics(batches)
+    grads = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
     return batch, losses, grads, figures
 
 
-def edges_held(task):
-    graphs = [m.graph for m in task.model.modules() if isinstance(m, GraphHolder)]
-    columns = [c for s in task.samplers for c in (s.items, s.negatives.keys)]
-    return torch.tensor([g.num_edges for g in graphs] + [len(c.values) for c in columns])
+def edges_held(trainer):
+    graphs = [m.graph for m in trainer.model.modules() if isinstance(m, GraphHolder)]
+    columns = [c for s in trainer.batches.samplers for c in (s.items, s.negatives.keys)]
+    edges = [getattr(graph, "own", graph).num_edges for graph in graphs]
+    return torch.tensor(edges + [len(c.values) for c in columns])
 
 
 def check_models():
     for case in CASES:
-        whole, part = task_for(*case), task_for(*case)
+        whole, part = trainer_for(*case), trainer_for(*case)
         batch, losses, grads, figures = outcome(whole)
-        ranks.keep_share(part)
-        with sharding.split_ops():
-            found = outcome(part, sharding.average)
+        distributed.keep_share(part)
+        found = outcome(part)
         torch.testing.assert_close(found[0], batch, rtol=0, atol=0)
         torch.testing.assert_close(found[1], losses, rtol=1e-5, atol=1e-8)
         assert found[2].keys() == grads.keys()
@@ -73,19 +75,48 @@ def check_a_hub_that_leaves_ranks_no_rows():
     x = torch.arange(20.0).view(10, 2).requires_grad_()
     for rows in (None, torch.tensor([9, 0, 9, 3])):
         expected = propagate(graph, x, rows=rows)
-        with sharding.split_ops():
-            found = propagate(sharding.Shard.of(graph), x, rows=rows)
+        found = propagate(sharding.Shard(graph), x, rows=rows)
         grads = [torch.autograd.grad(out.square().sum(), x)[0] for out in (found, expected)]
         sharding.average(grads[:1])
         torch.testing.assert_close((found, grads[0]), (expected, grads[1]))
 
 
+def check_that_a_share_is_right_or_refuses():
+    interactions = load_split(FILMS).train
+    graph = interactions.bipartite().normalized()
+    share, x = sharding.Shard(graph), torch.arange(graph.shape[0] * 2.0).view(-1, 2)
+    for found in (propagate(share.T, x), share @ x, torch.sparse.mm(share, x)):
+        torch.testing.assert_close(found, graph @ x)
+    assert share.degrees().equal(graph.degrees())
+    for call in (
+        lambda: sharding.Shard(interactions).T,
+        lambda: share.edges(),
+        lambda: share.normalized("row"),
+        lambda: propagate(share, x, graph.weight),
+    ):
+        with pytest.raises(ValueError, match="needs the whole graph"):
+            call()
+
+
+def check_that_a_callback_gets_whole_results():
+    x, losses = torch.arange(40.0).view(10, 4).sin(), []
+    settings = {"dim": 4, "epochs": 1, "compare": False}
+    run = disen_ops.fit(
+        FILMS, callback=lambda _: losses.append(info_nce(x, x, temperature=1)), **settings
+    )
+    assert losses == [info_nce(x, x, temperature=1)]
+    one = disen_ops.fit(FILMS, alone=True, **settings)
+    torch.testing.assert_close(run.model.state_dict(), one.model.state_dict(), rtol=0, atol=1e-4)
+
+
 if __name__ == "__main__":
-    with ranks.joined("cpu"):
+    with distributed.joined("cpu"):
         check_models()
         check_a_hub_that_leaves_ranks_no_rows()
+        check_that_a_share_is_right_or_refuses()
+        check_that_a_callback_gets_whole_results()
         try:
-            ranks.require_agreement(settings=1, data=dist.get_rank() == 1)
+            distributed.require_agreement(settings=1, data=dist.get_rank() == 1)
         except ValueError as error:
             print(error)
     assert not any("gloo" in name.read_text() for name in Path("/proc/self/task").glob("*/comm"))

@@ -14,10 +14,12 @@ import torch
 
 import disen_ops
 from disen_ops import Graph
-from disen_ops.api.fitting import Progress
 from disen_ops.data.synthetic import planted_split, tastes
+from disen_ops.evaluation.protocols import Validation
+from disen_ops.models import DCCF
 from disen_ops.report.page import render
-from disen_ops.training.run_folder import RunError, RunFolder
+from disen_ops.training.run_folder import RunFolder
+from disen_ops.training.store import RunError
 
 TASTE = tastes(300, 5, seed=0)
 ODD = {
@@ -85,8 +87,7 @@ def test_learns_and_keeps_its_best_validation_epoch(runs, model):
         assert low < ours["recall@20"] < high
     best = max(run.history, key=lambda record: record["score"])
     assert metrics["best_epoch"] == best["epoch"]
-    with torch.no_grad():
-        assert run.task.validate()["valid"] == best["valid"]
+    assert Validation(run.problems, 0)(run.tables)["valid"] == best["valid"]
     assert [
         json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()
     ] == run.history
@@ -149,7 +150,7 @@ def test_a_run_is_never_overwritten_unasked(runs, tmp_path):
     runs["dccf"][0].save(tmp_path)
     (tmp_path / "notes.txt").write_text("mine")
     for write in (lambda: fit("dccf", out=tmp_path), lambda: runs["lightgcn"][0].save(tmp_path)):
-        with pytest.raises(RunError, match="--overwrite"):
+        with pytest.raises(RunError, match="overwrite=True"):
             write()
     with pytest.raises(ValueError, match="no user column"):
         disen_ops.fit(pd.DataFrame({"a": [1]}), out=tmp_path, overwrite=True)
@@ -161,16 +162,15 @@ def test_a_run_is_never_overwritten_unasked(runs, tmp_path):
     assert (tmp_path / "notes.txt").read_text() == "mine"
 
 
-def test_a_non_finite_loss_keeps_the_last_good_state(tmp_path):
-    class Spoil(Progress):
-        def start(self, description, trainer):
-            self.model = trainer.task.model
+def test_a_non_finite_loss_keeps_the_last_good_state(tmp_path, monkeypatch):
+    def spoil(model):
+        model.user_intent[0, 0] = torch.nan
 
-        def epoch(self, record):
-            self.model.user_intent.data[0, 0] = torch.nan
-
-    with pytest.raises(FloatingPointError, match=r"epoch 2: .*non-finite"):
-        fit("dccf", out=tmp_path, progress=Spoil())
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(FloatingPointError, match=r"epoch 2: .*non-f"),
+    ):
+        fit("dccf", out=tmp_path, callback=lambda _: patch.setattr(DCCF, "after_step", spoil))
     expected = fit("dccf", epochs=1).model.state_dict()
     torch.testing.assert_close(
         disen_ops.load(tmp_path).model.state_dict(), expected, rtol=0, atol=0
@@ -280,7 +280,7 @@ def test_intent_weights_and_edge_masks(runs):
 @pytest.mark.parametrize("model", SMALL)
 def test_the_report_is_self_contained_and_escapes_ids(runs, model):
     run = disen_ops.load(runs[model][1])
-    for target in run.task.targets:
+    for target in run.problems:
         target.domain.item_ids[:] = ["<script>"] * len(target.domain.item_ids)
     page = render(run)
     assert page.count('src="data:image/svg') == page.count("src=") >= 4
@@ -308,7 +308,7 @@ def test_moments_are_checked_against_the_exact_loss_each_epoch(monkeypatch):
         assert 0 < ours["moments_error"]["loss"] < ours["moments_error"]["gradient"] < 0.05
         assert ours["loss"] != true["loss"]
         assert ours["loss"] == pytest.approx(true["loss"], rel=0.01)
-    monkeypatch.setattr("disen_ops.api.tasks.MOMENTS_TOLERANCE", 1e-6)
+    monkeypatch.setattr("disen_ops.models.dccf.MOMENTS_TOLERANCE", 1e-6)
     with pytest.warns(RuntimeWarning, match="train with contrast_method=exact"):
         disen_ops.fit(FILMS, **settings, contrast_method="moments")
     with pytest.raises(ValueError, match="moments needs a temperature of 1 or more"):
@@ -321,10 +321,11 @@ def test_bf16_trains_close_to_float32(data, monkeypatch):
     settings = {"epochs": 1, "batch_size": 256, "batches_per_epoch": 4, "dim": 16}
     plain, cast = (disen_ops.fit(*data, **settings, precision=p) for p in ("fp32", "bf16"))
     assert cast.history[0]["loss"] == pytest.approx(plain.history[0]["loss"], rel=0.01)
+    assert cast.history[0]["loss"] != plain.history[0]["loss"]
     assert {p.dtype for p in cast.model.parameters()} == {torch.float32}
 
 
 def test_the_walk_has_its_own_limit_across_domains(monkeypatch):
-    monkeypatch.setattr("disen_ops.api.selection.MAX_COLD_WALK_WORK", 0)
+    monkeypatch.setattr("disen_ops.evaluation.comparison.MAX_COLD_WALK_WORK", 0)
     assert "walk" not in fit("disco", epochs=1).metrics["baselines"]
     assert "walk" in fit("dccf", epochs=1).metrics["baselines"]

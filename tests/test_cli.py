@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import disen_ops
+from disen_ops import backends
 from disen_ops.cli import main
 
 from .test_api import BOOKS, FILMS
@@ -144,7 +145,7 @@ def test_a_killed_run_resumes_to_the_same_bits(cli, stop):
 
 def test_doctor(cli):
     status, out, _ = cli("doctor")
-    assert (status, out.count(" cpu  ok ")) == (0, 9)
+    assert (status, out.count(" cpu  ok ")) == (0, len(backends.choices("cpu")))
 
 
 def test_demo(cli):

@@ -24,7 +24,9 @@ def test_migration_keeps_results_and_gradients(topic):
     torch.testing.assert_close(calls[OURS](), calls["before"](), rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/ops.md", "docs/models.md", "docs/runs.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/ops.md", "docs/models.md", "docs/runs.md", "docs/extending.md"]
+)
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     FILMS.replace({"user3": "ann", "film2/intent2": "tea"}).to_csv("events.csv", index=False)

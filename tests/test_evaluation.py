@@ -5,11 +5,13 @@ import pytrec_eval
 import torch
 
 from disen_ops import Graph
+from disen_ops.embeddings import Embeddings
 from disen_ops.evaluation.ranking import AllItemRanking
 from disen_ops.evaluation.sampled import SampledRanking
-from disen_ops.evaluation.scorer import Factors
 from disen_ops.evaluation.statistics import intervals, means
-from disen_ops.models.baselines import Blend, Popularity, RandomWalk, WalkConfig
+from disen_ops.scoring.blend import Blend
+from disen_ops.scoring.popularity import Popularity
+from disen_ops.scoring.walk import RandomWalk, WalkConfig
 
 from .parity import random_graph
 
@@ -17,8 +19,8 @@ from .parity import random_graph
 @pytest.fixture(params=["factors", "scores"])
 def scorer_of(request):
     if request.param == "factors":
-        return Factors
-    return lambda *tables: types.SimpleNamespace(scores=Factors(*tables).scores)
+        return Embeddings
+    return lambda *tables: types.SimpleNamespace(scores=Embeddings(*tables).scores)
 
 
 def nothing(*shape):
@@ -61,7 +63,7 @@ def test_all_item_metrics_agree_with_trec_eval(scorer_of):
 def test_sampled_metrics_agree_with_trec_eval():
     held_out, scorer = (
         random_graph("uniform", 20, 90),
-        Factors(torch.randn(20, 8), torch.randn(90, 8)),
+        Embeddings(torch.randn(20, 8), torch.randn(90, 8)),
     )
     ranking = SampledRanking(held_out, seed=0, negatives=40)
     scores, relevant, rankings = scorer.scores(torch.arange(20)), {}, {}
@@ -79,7 +81,7 @@ def test_sampled_metrics_agree_with_trec_eval():
 
 def test_negatives_that_are_drawn_again_are_the_same(monkeypatch):
     held_out = random_graph("uniform", 200, 90)
-    scorer = Factors(torch.randn(200, 2).round(), torch.randn(90, 2).round())
+    scorer = Embeddings(torch.randn(200, 2).round(), torch.randn(90, 2).round())
     kept = SampledRanking(held_out, seed=3, negatives=40)(scorer)
     monkeypatch.setattr("disen_ops.evaluation.sampled.KEPT_ROWS", 0)
     again = SampledRanking(held_out, seed=3, negatives=40)
@@ -101,7 +103,7 @@ def test_equal_scores_give_chance(scorer_of):
 def test_sampled_figures_are_fixed_by_the_seed():
     held_out, scorer = (
         random_graph("uniform", 50, 3_000),
-        Factors(torch.randn(50, 4), torch.randn(3_000, 4)),
+        Embeddings(torch.randn(50, 4), torch.randn(3_000, 4)),
     )
     first, again, other = (
         SampledRanking(held_out, seed, [100])(scorer)["ndcg@100"] for seed in (1, 1, 2)
@@ -111,7 +113,7 @@ def test_sampled_figures_are_fixed_by_the_seed():
 
 
 def test_fewer_items_than_negatives():
-    scorer = Factors(torch.ones(1, 1), torch.tensor([[3.0], [2], [1], [9]]))
+    scorer = Embeddings(torch.ones(1, 1), torch.tensor([[3.0], [2], [1], [9]]))
     ranking = SampledRanking(Graph.from_edges([0, 0], [0, 2], (1, 4)), seed=0, cutoffs=[2])
     assert ranking(scorer)["hr@2"].tolist() == [1, 0]
 

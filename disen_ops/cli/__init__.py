@@ -2,21 +2,23 @@
 
 import os
 import sys
+from typing import Any
 
 import typer
 
+from disen_ops import startup
 from disen_ops.cli import demo, doctor, runs, train
 
 app = typer.Typer(
-    help="Fast disentangled graph recommenders: DCCF and DisCo.",
+    help="Fast disentangled graph recommenders: DCCF and DisCo. Add --debug for tracebacks.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.add_typer(train.app, name="train")
 for command in (
     demo.demo,
+    train.train,
     train.data,
     runs.recommend,
     runs.evaluate,
@@ -28,10 +30,23 @@ for command in (
 
 
 def main() -> None:
-    """Runs a command. A user's mistake ends in one line, not a traceback."""
-    try:
-        app(prog_name="disen-ops")
-    except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (ValueError, OSError, MemoryError, FloatingPointError) as error:
-        sys.exit("error: " + " ".join(str(error).splitlines() or ["out of memory"]))
+    """Runs a command. A failure ends in one line; with --debug, in a traceback."""
+    arguments = [argument for argument in sys.argv[1:] if argument != "--debug"]
+    command = typer.main.get_command(app)
+    invoke = command.invoke
+
+    def told(context: Any) -> Any:  # inside typer's handlers, which say nothing of Ctrl-C
+        try:
+            return invoke(context)
+        except BrokenPipeError:  # as under `| head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        except KeyboardInterrupt as error:
+            print(startup.one_line(error), file=sys.stderr)
+            sys.exit(130)
+        except Exception as error:
+            if "--debug" in sys.argv or type(error).__module__.startswith(("click", "typer")):
+                raise
+            sys.exit(startup.one_line(error))
+
+    command.invoke = told  # type: ignore[method-assign,assignment]
+    command(arguments, prog_name="disen-ops")

@@ -41,9 +41,9 @@ def _train(data: Any, **settings: Any) -> Any:
     from disen_ops.cli.display import TrainingDisplay, show_results
 
     display = TrainingDisplay(log=False)
-    with display.bar:
-        trained = disen_ops.fit(data, progress=display, **settings)
-    show_results(trained.description["model"], trained.metrics)
+    with display.shown():
+        trained = disen_ops.fit(data, callback=display, **settings)
+    show_results(trained.name, trained.metrics)
     return trained
 
 

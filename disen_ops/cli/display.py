@@ -1,6 +1,8 @@
 """What the commands print."""
 
+import contextlib
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from rich.console import Console
@@ -8,9 +10,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, TextColumn, TimeElapsed
 from rich.progress import Progress as Bar
 from rich.table import Table
 
-from disen_ops.api.fitting import Progress
-from disen_ops.api.results import comparison
-from disen_ops.training.trainer import Record, Trainer
+from disen_ops.cli.host import keeping_freed_memory
+from disen_ops.data.summary import describe
+from disen_ops.evaluation.comparison import tabulated
+from disen_ops.training.run_folder import Record, diagnostics
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -19,43 +22,9 @@ def console(*, stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=width)
 
 
-def describe(summary: dict[str, Any]) -> list[str]:
-    """What was read, from a split's summary."""
-    if "domains" in summary:
-        shared = "in both: {shared_users:,} users ({overlapping_training_users:,} train in both)"
-        return [
-            *(line for domain in summary["domains"] for line in describe(domain)),
-            shared.format(**summary),
-        ]
-    protocol = summary["protocol"]
-    lines = [
-        "{name}: {users:,} users, {items:,} items, {interactions:,} interactions"
-        " ({train:,} train, {valid:,} valid, {test:,} test)".format(**summary)
-    ]
-    if protocol.get("columns"):
-        lines.append(
-            "  columns: "
-            + ", ".join(f"{role} = {name}" for role, name in protocol["columns"].items())
-        )
-    if protocol.get("dropped"):
-        lines.append(
-            "  dropped rows: " + ", ".join(f"{n:,} {why}" for why, n in protocol["dropped"].items())
-        )
-    if "validation" in protocol:
-        lines.append(f"  validation: {protocol['validation']}")
-    if summary["untrained_users"] or summary["untrained_items"]:
-        lines.append(
-            "  with no training edge: {untrained_users:,} users ({untrained_users_in_test:,} in"
-            " test), {untrained_items:,} items ({untrained_items_in_test:,} in test)".format(
-                **summary
-            )
-        )
-    return lines
-
-
 def show_results(model: str, metrics: dict[str, Any]) -> None:
     """Popularity, the walk, the model and the blend, for each domain."""
-    for chosen, (part, rows) in zip(metrics["selection"], comparison(model, metrics), strict=True):
+    for chosen, (part, rows) in zip(metrics["selection"], tabulated(model, metrics), strict=True):
         if not part:
             console().print(f"{chosen['domain']}: nothing was held out, so there are no metrics")
             continue
@@ -70,7 +39,7 @@ def show_results(model: str, metrics: dict[str, Any]) -> None:
         )
 
 
-class TrainingDisplay(Progress):
+class TrainingDisplay:
     """A progress bar, and with `log` a line for each epoch."""
 
     def __init__(self, *, log: bool = True, quiet: bool = False) -> None:
@@ -90,17 +59,22 @@ class TrainingDisplay(Progress):
             disable=not self.console.is_terminal,
         )
 
-    def start(self, description: dict[str, Any], trainer: Trainer) -> None:
+    @contextlib.contextmanager
+    def shown(self) -> Iterator[None]:
+        with self.bar, contextlib.ExitStack() as self.stack:
+            yield
+
+    def start(self, description: dict[str, Any], done: int, steps: int) -> None:
         self.console.print("\n".join(describe(description["data"])), soft_wrap=True)
-        self.epochs = trainer.schedule.epochs
-        self.task = self.bar.add_task(
-            self._title(len(trainer.history)), total=trainer.task.steps_per_epoch
-        )
+        self.bound_growth = self.stack.enter_context(keeping_freed_memory())
+        self.epochs = description["config"]["epochs"]
+        self.task = self.bar.add_task(self._title(done), total=steps)
 
     def step(self) -> None:
+        self.bound_growth()
         self.bar.advance(self.task)
 
-    def epoch(self, record: Record) -> None:
+    def __call__(self, record: Record) -> None:
         self.bar.update(self.task, completed=0, description=self._title(record["epoch"]))
         figures = {"loss": sum(record["loss"].values())}
         for name, value in record.get("valid", {}).items():
@@ -108,10 +82,7 @@ class TrainingDisplay(Progress):
                 figures[f"valid {name} hr@10"] = value["hr@10"]
             elif name.endswith("@20"):
                 figures[f"valid {name}"] = value
-        if "walk_diagonal" in record:
-            figures["walk diagonal"] = record["walk_diagonal"]
-        for name, error in record.get("moments_error", {}).items():
-            figures[f"moments {name} error"] = error
+        figures |= diagnostics(record)
         if self.log:
             text = "  ".join(f"{name} {value:.4f}" for name, value in figures.items())
             self.console.print(

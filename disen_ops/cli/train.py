@@ -1,38 +1,36 @@
 """`train` and `data`, which share the options for reading data."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
 import json
 import os
+import typing
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
 from typer import Argument, Option
 
-app = typer.Typer(
-    help="Train a model and write a run folder.", no_args_is_help=True, rich_markup_mode=None
-)
+from disen_ops.cli import host
+from disen_ops.data.options import DataOptions
 
 Data = Annotated[str, Argument(help="A file, a folder of splits, or a data set's name.")]
 Other = Annotated[str | None, Argument(help="A second domain. A CDRIB folder needs none.")]
+Model = Annotated[str, Argument(help="dccf, disco, lightgcn, or package.module:Class.")]
 
-_DATA_OPTIONS: dict[str, tuple[type, str]] = {
-    "user_column": (str, "Its name, or its position from 1."),
-    "item_column": (str, "Its name, or its position from 1."),
-    "time_column": (str, "Used by the leave-one-out and time splits."),
-    "rating_column": (str, "Used by --min-rating."),
-    "time_format": (str, "For ambiguous dates, such as %d/%m/%Y."),
-    "min_rating": (float, "Drop rows rated below this."),
-    "min_user_interactions": (int, "A k-core filter. DisCo's paper uses 5."),
-    "min_item_interactions": (int, "A k-core filter. DisCo's paper uses 10."),
-    "split": (str, "random (the default), leave-one-out or time."),
-    "valid_share": (float, "Default 0.1."),
-    "test_share": (float, "Default 0.1."),
-    "cold_share": (float, "Of the users in both domains. Default 0.2."),
-}
+
+def _flag(field: dataclasses.Field[Any]) -> tuple[Any, Any, None]:
+    """A data option, as typer takes it."""
+    hints = field.type, *typing.get_args(field.type)
+    choices = [c for hint in hints for c in typing.get_args(hint) if isinstance(c, str)]
+    kind: Any = next((kind for kind in (int, float) if kind in hints), str)
+    kind = list[str] if typing.get_origin(field.type) is tuple else kind
+    text = field.metadata["help"] + f" Default: {field.default}." * bool(field.default)
+    return kind | None, Option(help=text, metavar="|".join(choices) or None), None
+
+
 _RUN_OPTIONS: dict[str, tuple[Any, Any, Any]] = {
     "out": (Path, Option(help="The run folder."), inspect.Parameter.empty),
     "epochs": (int | None, Option(help="The most epochs to train."), None),
@@ -45,6 +43,7 @@ _RUN_OPTIONS: dict[str, tuple[Any, Any, Any]] = {
     ),
     "precision": (str | None, Option(help="fp32 (the default) or bf16."), None),
     "device": (str, Option(help="cpu or cuda."), "cpu"),
+    "compare": (bool, Option(help="Compare with the baselines."), True),
     "resume": (bool, Option("--resume", help="Continue the run in --out."), False),
     "overwrite": (bool, Option("--overwrite", help="Replace the run in --out."), False),
 }
@@ -52,14 +51,12 @@ _RUN_OPTIONS: dict[str, tuple[Any, Any, Any]] = {
 
 def _with_options(*, run: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Spells a command's `**options` out for typer. Only those that are given reach it."""
-    shared = {
-        name: (kind | None, Option(help=text), None) for name, (kind, text) in _DATA_OPTIONS.items()
-    }
+    shared = {field.name: _flag(field) for field in dataclasses.fields(DataOptions)}
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(command)
         def wrapper(**values: Any) -> None:
-            command(**{name: value for name, value in values.items() if value is not None})
+            command(**{name: value for name, value in values.items() if value not in (None, [])})
 
         added = [
             inspect.Parameter(
@@ -78,67 +75,38 @@ def _with_options(*, run: bool) -> Callable[[Callable[..., None]], Callable[...,
     return decorate
 
 
-def _train(
-    model: str, *sources: str | None, changes: list[str] | None = None, **options: Any
-) -> None:
-    from disen_ops.api import ranks
-    from disen_ops.api.tasks import TASKS
+@_with_options(run=True)
+def train(model: Model, data: Data, other: Other = None, **options: Any) -> None:
+    """Train a model and write a run folder.
 
-    config = TASKS[model].config_class
-    for change in changes or ():
-        name, equals, value = change.partition("=")
-        if not equals:
-            raise ValueError(f"--set takes KEY=VALUE, not {change!r}")
-        if name not in {field.name for field in dataclasses.fields(config)}:
-            config().updated({name: value})  # raises, with the names that there are
-        options[name] = value
-    if not ranks.launched():
-        return _fit(model, sources, options)
-    with ranks.joined(options.pop("device")) as device:
-        _fit(model, sources, options | {"device": device, "rank": int(os.environ["RANK"])})
-
-
-def _fit(model: str, sources: tuple[str | None, ...], options: dict[str, Any]) -> None:
-    from disen_ops.api.fitting import fit
+    dccf is collaborative filtering with disentangled intents, and lightgcn its usual baseline.
+    disco recommends to users who are known only in another domain.
+    """
+    from disen_ops.api import fit
     from disen_ops.cli.display import TrainingDisplay, console, show_results
+    from disen_ops.training import distributed
 
-    display = TrainingDisplay(quiet=bool(options.get("rank")))
+    changes = options.pop("changes", ())
+    if bad := [change for change in changes if "=" not in change]:
+        raise ValueError(f"--set takes KEY=VALUE, not {bad[0]!r}")
+    config, is_rank = dict(change.split("=", 1) for change in changes), distributed.launched()
+    display = TrainingDisplay(quiet=is_rank and os.environ["RANK"] != "0")
     try:
-        with display.bar:
-            trained = fit(*sources, model=model, progress=display, **options)
+        with (
+            host.as_rank(distributed.stopped) if is_rank else contextlib.nullcontext(),
+            display.shown(),
+        ):
+            trained = fit(data, other, model=model, config=config, callback=display, **options)
     except KeyboardInterrupt:
-        console(stderr=True).print("interrupted; the same command with --resume continues it")
-        raise typer.Exit(130) from None
+        raise KeyboardInterrupt("the same command with --resume continues it") from None
     except FloatingPointError as error:
         raise FloatingPointError(
-            f"{error}; {options['out']} keeps any epochs before it. Try a lower learning_rate"
+            f"{error}; {options['out']} keeps what it had before that. Try a lower learning_rate"
         ) from None
-    show_results(model, trained.metrics)
-    console().print(
-        f"kept epoch {trained.metrics['best_epoch']} of {len(trained.history)} in {options['out']}",
-        soft_wrap=True,
-    )
-
-
-@app.command()
-@_with_options(run=True)
-def dccf(data: Data, **options: Any) -> None:
-    """DCCF: collaborative filtering with disentangled intents."""
-    _train("dccf", data, **options)
-
-
-@app.command()
-@_with_options(run=True)
-def disco(data: Data, other: Other = None, **options: Any) -> None:
-    """DisCo: recommendations for users who are known only in another domain."""
-    _train("disco", data, other, **options)
-
-
-@app.command()
-@_with_options(run=True)
-def lightgcn(data: Data, **options: Any) -> None:
-    """LightGCN, as a baseline."""
-    _train("lightgcn", data, **options)
+    if not display.console.quiet:
+        show_results(trained.name, trained.metrics)
+        kept = f"kept epoch {trained.metrics['best_epoch']} of {len(trained.history)}"
+        console().print(f"{kept} in {options['out']}", soft_wrap=True)
 
 
 @_with_options(run=False)
@@ -150,13 +118,8 @@ def data(
     **options: Any,
 ) -> None:
     """Show what is read from the data, and how it is split."""
-    from disen_ops.cli.display import describe
-    from disen_ops.data.loading import load_domains, load_split
-    from disen_ops.data.options import DataOptions
+    from disen_ops.data.loading import load_data
+    from disen_ops.data.summary import describe
 
-    chosen = DataOptions(**options)
-    split = (
-        load_split(data, chosen, seed) if other is None else load_domains(data, other, chosen, seed)
-    )
-    summary = split.summary()
+    summary = load_data(data, other, DataOptions(**options), seed).summary()
     print(json.dumps(summary, indent=2) if as_json else "\n".join(describe(summary)))

@@ -1,17 +1,26 @@
-"""Training batches, drawn on the graph's device from torch's global generator."""
+"""Samplers of edges and negatives. They draw on the graph's device, and never wait for it."""
 
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from disen_ops.data.split import DataError
+from disen_ops.data.errors import DataError
 from disen_ops.graph import Graph
+from disen_ops.randomness import generator
+
+
+def _integers(bound: int, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    return torch.randint(bound, shape, device=device, generator=generator(device))
 
 
 def _below(bounds: Tensor) -> Tensor:
     """A uniform integer below each bound."""
-    return torch.randint(2**62, bounds.shape, device=bounds.device) % bounds.clamp(min=1)
+    return _integers(2**62, bounds.shape, bounds.device) % bounds.clamp(min=1)
+
+
+def shuffled(count: int, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
+    return torch.randperm(count, dtype=dtype, device=device, generator=generator(device))
 
 
 class Column:
@@ -66,21 +75,21 @@ class EdgeSampler:
 
     def one_pass(self, size: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Every edge once, shuffled, as batches of (users, items)."""
-        order = torch.randperm(self.num_edges, dtype=torch.int32, device=self.device)
-        for numbers in order.split(size):
+        for numbers in shuffled(self.num_edges, self.device, torch.int32).split(size):
             yield self._edges(numbers.long())
 
     def by_edge(self, size: int) -> tuple[Tensor, Tensor]:
-        return self._edges(torch.randint(self.num_edges, (size,), device=self.device))
+        """Uniform edges, as (users, items)."""
+        return self._edges(_integers(self.num_edges, (size,), self.device))
 
     def by_user(self, size: int) -> tuple[Tensor, Tensor]:
         """Uniform users, and one item of each."""
-        picks = torch.randint(len(self.users), (size,), device=self.device)
+        picks = _integers(len(self.users), (size,), self.device)
         users = self.users[picks]
         return users, self.items.at(self.offsets[users + 1] - 1 - _below(self.degrees[picks]))
 
     def distinct_users(self, most: int) -> Tensor:
-        return self.users[torch.randperm(len(self.users), device=self.device)[:most]]
+        return self.users[shuffled(len(self.users), self.device)[:most]]
 
     def with_negatives(self, users: Tensor, items: Tensor, count: int) -> Tensor:
         """[B, 1 + count]: each item, then its user's negatives."""

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from disen_ops.evaluation.scorer import Scorer, best_items, in_blocks
 from disen_ops.graph import Graph
+from disen_ops.scoring.scorer import Scorer, best_items, in_blocks
 
 
 def discounts(places: Tensor) -> Tensor:

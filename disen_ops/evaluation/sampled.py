@@ -8,12 +8,11 @@ from torch import Tensor
 
 from disen_ops.data.sampling import NegativeSampler
 from disen_ops.evaluation.ranking import discounts
-from disen_ops.evaluation.scorer import USER_BATCH, Scorer
 from disen_ops.graph import Graph
+from disen_ops.scoring.scorer import Scorer, user_batch
 
 KEPT_ROWS = 2**16
 """Negatives take 4 KB a row. Above this many rows, they are drawn again for each ranking."""
-_BLOCK = 4 * USER_BATCH
 
 
 class SampledRanking:
@@ -27,13 +26,14 @@ class SampledRanking:
     ) -> None:
         self.cutoffs, self.seed, self.count = cutoffs, seed, negatives
         self.users, self.items = held_out.edges()
+        self.block = 4 * user_batch(max(held_out.shape[1], negatives), held_out.device)
         self.sampler = NegativeSampler(held_out)
         self._kept = list(self.draws()) if len(self.users) <= KEPT_ROWS else None
 
     def draws(self) -> Iterator[Tensor]:
         """Each block's negatives, with -1 where a user has too few; and then each row's luck."""
         sampler, random = self.sampler, np.random.default_rng(self.seed)
-        for users in self.users.split(_BLOCK):
+        for users in self.users.split(self.block):
             picks = np.full((len(users), self.count), sampler.items)  # none: too high
             for row, unseen in zip(picks, sampler.unseen[users].tolist(), strict=True):
                 row[:unseen] = random.choice(
@@ -46,7 +46,9 @@ class SampledRanking:
     def __call__(self, scorer: Scorer) -> dict[str, Tensor]:
         """Each metric, for each held-out interaction."""
         counts, draws = [], iter(self._kept or self.draws())
-        for users, items in zip(self.users.split(_BLOCK), self.items.split(_BLOCK), strict=True):
+        for users, items in zip(
+            self.users.split(self.block), self.items.split(self.block), strict=True
+        ):
             distinct, row = users.unique_consecutive(return_inverse=True)
             scores, negatives = scorer.scores(distinct), next(draws)
             own, others = scores[row, items][:, None], scores[row[:, None], negatives]

@@ -13,7 +13,7 @@ def intervals(
 ) -> dict[str, list[float]]:
     """95% bootstrap intervals of the means. Users are resampled, with all of their rows."""
     distinct, owner = users.cpu().unique(return_inverse=True)
-    rows = torch.stack([torch.ones(len(owner)), *(v.cpu().float() for v in values.values())], dim=1)
+    rows = torch.stack([v.cpu().float() for v in (torch.ones_like(owner), *values.values())], 1)
     totals = rows.new_zeros(len(distinct), rows.shape[1]).index_add_(0, owner, rows)
     generator, count = torch.Generator().manual_seed(0), len(distinct)
     resampled = torch.stack(
@@ -23,5 +23,5 @@ def intervals(
             for _ in range(draws)
         ]
     )
-    bounds = (resampled[:, 1:] / resampled[:, :1]).quantile(torch.tensor([0.025, 0.975]), dim=0)
+    bounds = (resampled[:, 1:] / resampled[:, :1]).quantile(rows.new_tensor([0.025, 0.975]), dim=0)
     return dict(zip(values, bounds.T.tolist(), strict=True))

@@ -2,6 +2,7 @@
 
 import html
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from importlib import resources
 from typing import Any
@@ -9,13 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from disen_ops.api import explain
-from disen_ops.api.recommender import Recommender
-from disen_ops.api.results import comparison
-from disen_ops.api.target import Target
+from disen_ops.evaluation.comparison import tabulated
+from disen_ops.evaluation.protocols import Judge
 from disen_ops.evaluation.ranking import AllItemRanking
-from disen_ops.evaluation.scorer import Scorer
+from disen_ops.recommender import Recommender
+from disen_ops.reference import unit
 from disen_ops.report import charts
+from disen_ops.scoring.scorer import Scorer
+from disen_ops.training.run_folder import diagnostics
 
 _GROUPS, _TOP_ITEMS = 4, 5
 
@@ -40,18 +42,22 @@ def _row_of(*figures: str) -> str:
 
 @torch.no_grad()
 def render(run: Recommender) -> str:
-    model, targets = run.description["model"], run.task.targets
-    title = f"{type(run.model).__name__} on {' and '.join(target.name for target in targets)}"
+    model, targets = run.name, run.problems
+    kind = run.model_class.__name__ if run.model_class else model
+    title = f"{kind} on {' and '.join(target.name for target in targets)}"
     body = [_tag("h1", title), *_data(run), *_curves(run)]
-    results = comparison(model, run.metrics) if run.metrics else [("", {})] * len(targets)
+    results = tabulated(model, run.metrics) if run.metrics else [("", {})] * len(targets)
     for side, (target, (part, figures)) in enumerate(zip(targets, results, strict=True)):
         body.append(_tag("h2", f"Results: {target.name}"))
         if part:
             rows = [
                 [name, *(f"{value:.4f}" for value in row.values())] for name, row in figures.items()
             ]
-            scorers = {"popularity": target.popularities()["popularity"], model: run.factors(side)}
-            body += [_table([part, *figures[model]], rows), _groups(target, part, scorers)]
+            scorers = {"popularity": run.scorers(side)["popularity"], model: run.tables[side]}
+            body += [
+                _table([part, *figures[model]], rows),
+                _groups(run.judges[side], part, scorers),
+            ]
         body += _intents(run, side)
     body += [
         _tag("h2", "Settings"),
@@ -87,17 +93,15 @@ def _data(run: Recommender) -> Iterator[str]:
 def _curves(run: Recommender) -> Iterator[str]:
     if not (history := run.history):
         return
-    kept, criterion = run.metrics.get("best_epoch"), run.task.targets[0].criterion
+    kept, criterion = run.metrics.get("best_epoch"), run.judges[0].criterion
     losses = {name: [record["loss"][name] for record in history] for name in history[0]["loss"]}
     figures = [charts.curves(losses, "weighted loss", "The terms of the loss.", kept)]
-    for key, label, caption in (
-        ("score", criterion, "The validation figure that picks the epoch."),
-        ("walk_diagonal", "mean diagonal", "How often the affinity walk ends where it began."),
-    ):
-        if key in history[0]:
-            figures.append(
-                charts.curves({label: [record[key] for record in history]}, label, caption, kept)
-            )
+    if "score" in history[0]:
+        scores, caption = [r["score"] for r in history], "The figure that picks the epoch."
+        figures.append(charts.curves({criterion: scores}, f"validation {criterion}", caption, kept))
+    for name in diagnostics(history[0]):
+        values = [diagnostics(record).get(name, math.nan) for record in history]
+        figures.append(charts.curves({name: values}, name, f"The model's {name}.", kept))
     yield _tag("h2", "Learning curves") + _row_of(*figures)
 
 
@@ -114,21 +118,24 @@ def _by_quartile(
     }
 
 
-def _groups(target: Target, part: str, scorers: dict[str, Scorer]) -> str:
-    ranking, held_out = target.ranking(part), target.split.part(part)
-    by_user = {name: ranking(scorer)[target.criterion] for name, scorer in scorers.items()}
+def _groups(judge: Judge, part: str, scorers: dict[str, Scorer]) -> str:
+    target = judge.problem
+    ranking, held_out = judge.ranking(part), target.split.part(part)
+    by_user = {name: ranking(scorer)[judge.criterion].cpu() for name, scorer in scorers.items()}
     by_edge = by_user
     if isinstance(ranking, AllItemRanking):
-        owner = torch.repeat_interleave(held_out.degrees()[ranking.users])
+        owner = torch.repeat_interleave(held_out.degrees()[ranking.users.cpu()])
         by_edge = {
-            name: (ranking.ranked(scorer)[:, :20].int()[owner] == held_out.cols[:, None]).any(dim=1)
+            name: (ranking.ranked(scorer)[:, :20].int().cpu()[owner] == held_out.cols[:, None]).any(
+                1
+            )
             for name, scorer in scorers.items()
         }
     activity, popularity = target.source.train.degrees(), target.domain.train.T.degrees()
     return _row_of(
         charts.bars(
-            *_by_quartile(activity[ranking.users], by_user),
-            ("the user's training interactions", target.criterion),
+            *_by_quartile(activity[ranking.users.cpu()], by_user),
+            ("the user's training interactions", judge.criterion),
             "By user activity.",
         ),
         charts.bars(
@@ -140,8 +147,8 @@ def _groups(target: Target, part: str, scorers: dict[str, Scorer]) -> str:
 
 
 def _intents(run: Recommender, side: int) -> Iterator[str]:
-    tables, item_ids = run.tables[side], run.task.targets[side].domain.item_ids
-    if found := explain.prototypes(run.model, side, tables["items"]):
+    tables, item_ids = run.tables[side], run.problems[side].domain.item_ids
+    if found := run.model_class and run.model.intents(side):
         centres, leaning = found
         yield _tag("h3", "Intents")
         yield _row_of(
@@ -158,13 +165,18 @@ def _intents(run: Recommender, side: int) -> Iterator[str]:
     )
     yield _table(
         ["embeddings", "MAD"],
-        ([n, f"{explain.mean_average_distance(tables[n]):.3f}"] for n in ("users", "items")),
+        ([n, f"{_mean_distance(getattr(tables, n)):.3f}"] for n in ("users", "items")),
     )
+
+
+def _mean_distance(table: Tensor) -> float:
+    units, pairs = unit(table.double()), max(1, len(table) * (len(table) - 1))
+    return 1 - (units.sum(dim=0).square().sum() - units.square().sum()).item() / pairs
 
 
 def _flattened(centres: dict[str, Tensor]) -> dict[str, Any]:
     """The first two principal components of all the prototypes together."""
-    stacked = torch.cat(list(centres.values())).detach()
+    stacked = torch.cat(list(centres.values())).detach().cpu()
     u, s, _ = torch.linalg.svd(stacked - stacked.mean(dim=0), full_matrices=False)
     plane = torch.nn.functional.pad(u * s, (0, 2))[:, :2].split([len(c) for c in centres.values()])
     return {name: points.numpy() for name, points in zip(centres, plane, strict=True)}

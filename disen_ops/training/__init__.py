@@ -1,1 +1,1 @@
-"""The training loop and the run folder, which know a model only through `Task`."""
+"""The training loop, the run folder, and training on several processes."""

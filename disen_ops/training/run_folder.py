@@ -1,10 +1,9 @@
-"""A run's folder: safetensors and JSON, written atomically. docs/runs.md has the format."""
+"""A run's files: safetensors and JSON. docs/runs.md has the format."""
 
 import contextlib
-import fcntl
 import json
-import os
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,138 +12,151 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from disen_ops import files
+from disen_ops.data.problem import Data, domains_of
 from disen_ops.data.split import PARTS, CrossSplit, Split
-from disen_ops.files import replacing, write_text
 from disen_ops.graph import Graph
-from disen_ops.training.trainer import Record
+from disen_ops.training import migrations, outputs
+from disen_ops.training.store import MANIFEST, RunError, Snapshot, Store, reading
 
-FORMAT_VERSION = 1
-# In the order of removal: without its metrics a run is unfinished, and without run.json it is none.
-_FILES = (
-    "metrics.json",
-    "model.safetensors",
-    "checkpoint.safetensors",
-    "log.jsonl",
-    "data.safetensors",
-    "data.json",
-    "run.json",
-)
+Record = dict[str, Any]
+"""One epoch: `epoch`, `seconds`, `loss` by term, `valid`, `score`, and the model's diagnostics."""
+CHECKPOINT = "checkpoint.safetensors"
 
 
-class RunError(ValueError):
-    """A run folder that cannot be used as asked."""
+def diagnostics(record: Record) -> dict[str, float]:
+    """The model's own figures in a record, under names in plain words."""
+    found: dict[str, float] = {}
+    for name in [
+        key for key in record if key not in ("epoch", "seconds", "loss", "valid", "score")
+    ]:
+        parts = record[name] if isinstance(record[name], dict) else {"": record[name]}
+        found |= {f"{name} {n}".replace("_", " ").strip(): value for n, value in parts.items()}
+    return found
 
 
-class RunFolder:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
+class RunFolder(Store):
+    @property
+    def successor(self) -> "RunFolder":
+        """Where a run trains that is to replace or extend this one, until it has finished."""
+        return RunFolder(self.path / ".next-run")
 
-    def has(self, name: str) -> bool:
-        return (self.path / name).exists()
-
-    def require_free(self) -> None:
-        if taken := [name for name in _FILES if self.has(name)]:
+    def require_free(self, *, overwrite: bool) -> None:
+        if not overwrite and self.manifest():
             raise RunError(
-                f"{self.path} already has {taken[-1]}; continue it with --resume, replace it with"
+                f"{self.path} already has a run; continue it with --resume, replace it with"
                 " --overwrite, or choose another folder"
             )
+        self.require_ours(migrations.FILES)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Makes the folder, and keeps other writers out of it."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        handle = os.open(self.path, os.O_RDONLY)
-        try:
-            try:
-                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise RunError(f"another process is writing to {self.path}") from None
-            for name in _FILES:
-                for leftover in self.path.glob(f".{name}.*.partial"):
-                    leftover.unlink()
+        with super().locked():
+            outputs.remember(self.path)
+            outputs.remove_stale(self.path)
             yield
-        finally:
-            os.close(handle)
+            outputs.remove_stale(self.path)
 
-    def claim(self, *, overwrite: bool) -> None:
-        """Readies the locked folder for a new run."""
-        if overwrite:
-            self.remove()
-        else:
-            self.require_free()
+    def drop_successor(self) -> None:
+        if self.successor.path.exists():
+            with self.successor.locked():
+                (self.successor.path / MANIFEST).unlink(missing_ok=True)
+                shutil.rmtree(self.successor.path)
 
-    def remove(self, *names: str) -> None:
-        """Removes some of the run's files, or all of them. Other files in the folder stay."""
-        for name in names or _FILES:
-            (self.path / name).unlink(missing_ok=True)
+    def stage_json(self, name: str, content: Any, indent: int | None = 2) -> None:
+        self.stage(name, files.text(json.dumps(content, indent=indent) + "\n"))
 
-    def write_json(self, name: str, content: Any, indent: int | None = 2) -> None:
-        write_text(self.path / name, json.dumps(content, indent=indent) + "\n")
-
-    def read_json(self, name: str) -> Any:
-        with self._reading(name) as path:
-            return json.loads(path.read_text("utf-8"))
-
-    def write_tensors(
-        self, name: str, tensors: dict[str, Tensor], history: list[Record] | None = None
+    def stage_tensors(
+        self, name: str, tensors: Mapping[str, Tensor], history: list[Record] | None = None
     ) -> None:
-        plain = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
-        with replacing(self.path / name) as temporary:
-            safetensors.torch.save_file(plain, temporary, {"history": json.dumps(history or [])})
+        plain, seen = {}, set()
+        for key, tensor in tensors.items():  # safetensors refuses tensors that share memory
+            is_shared = (memory := tensor.untyped_storage().data_ptr()) in seen
+            plain[key] = tensor.detach().to("cpu", copy=is_shared).contiguous()
+            seen.add(memory)
 
-    def read_tensors(self, name: str) -> tuple[dict[str, Tensor], list[Record]]:
-        """A file's tensors, and the epochs that led to them."""
-        with self._reading(name) as path, safetensors.safe_open(path, "pt") as file:
-            keys = file.keys()
-            return {key: file.get_tensor(key) for key in keys}, json.loads(
-                file.metadata()["history"]
-            )
+        def write(path: Path) -> None:
+            path.write_bytes(b"")
+            mode = path.stat().st_mode  # the umask's; safetensors would make the file private
+            try:
+                safetensors.torch.save_file(plain, path, {"history": json.dumps(history or [])})
+            except safetensors.SafetensorError as error:
+                raise OSError(f"cannot write {self.path / name}: {error}") from None
+            path.chmod(mode)
 
-    def write_log(self, history: list[Record]) -> None:
-        write_text(
-            self.path / "log.jsonl", "".join(json.dumps(record) + "\n" for record in history)
-        )
+        self.stage(name, write)
 
-    def write_description(self, description: dict[str, Any]) -> None:
-        self.write_json("run.json", {"format_version": FORMAT_VERSION, **description})
+    def stage_history(self, name: str, state: Mapping[str, Tensor], history: list[Record]) -> None:
+        """A model's state with the epochs that led to it, and those again as the log."""
+        self.stage_tensors(name, state, history)
+        self.stage("log.jsonl", files.text("".join(json.dumps(each) + "\n" for each in history)))
 
-    def read_description(self) -> dict[str, Any]:
-        if not self.has("run.json"):
-            raise RunError(f"{self.path} is not a run: it has no run.json")
-        stored = self.read_json("run.json")
-        version = stored.pop("format_version", None) if isinstance(stored, dict) else None
-        if version != FORMAT_VERSION:
-            raise RunError(
-                f"{self.path} has format version {version}, but this release reads {FORMAT_VERSION}"
-            )
-        return dict(stored)
-
-    def write_data(self, data: Split | CrossSplit) -> None:
-        domains = data.domains if isinstance(data, CrossSplit) else (data,)
+    def stage_setting(self, description: dict[str, Any], data: Data) -> None:
+        """What is known before training."""
+        self.stage_json("run.json", {"format_version": migrations.FORMAT_VERSION, **description})
         tensors = {"shared": data.shared} if isinstance(data, CrossSplit) else {}
-        for side, domain in enumerate(domains):
-            for part in PARTS:
-                tensors[f"{side}/{part}/degrees"] = domain.part(part).degrees()
-                tensors[f"{side}/{part}/items"] = domain.part(part).cols.clone()
-        fields = "name", "protocol", "mask_valid", "user_ids", "item_ids"
-        self.write_json("data.json", [{f: getattr(d, f) for f in fields} for d in domains], None)
-        self.write_tensors("data.safetensors", tensors)
+        for side, domain in enumerate(domains := domains_of(data)):
+            for part, graph in zip(PARTS, map(domain.part, PARTS), strict=True):
+                tensors[f"{side}/{part}/degrees"] = graph.degrees()
+                tensors[f"{side}/{part}/items"] = graph.cols
+                if (graph.weight != 1).any():
+                    tensors[f"{side}/{part}/weights"] = graph.weight
+        fields = "name", "protocol", "mask_valid"
+        listed = [
+            {name: getattr(d, name) for name in fields}
+            | {"user_ids": list(d.user_ids), "item_ids": list(d.item_ids)}
+            for d in domains
+        ]
+        self.stage_json("data.json", listed, None)
+        self.stage_tensors("data.safetensors", tensors)
 
-    def read_data(self) -> Split | CrossSplit:
-        tensors, domains = self.read_tensors("data.safetensors")[0], []
-        for side, fields in enumerate(self.read_json("data.json")):
+
+def read_json(run: Snapshot, name: str) -> Any:
+    with run.checked(name) as path:
+        return json.loads(path.read_bytes())
+
+
+def read_tensors(run: Snapshot, name: str) -> tuple[dict[str, Tensor], list[Record]]:
+    """A file's tensors, and the epochs that led to them."""
+    with run.checked(name) as path:
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                keys, history = file.keys(), json.loads(file.metadata()["history"])
+                return {key: file.get_tensor(key).clone() for key in keys}, history
+        except safetensors.SafetensorError as error:
+            raise ValueError(error) from None
+
+
+def read_description(run: Snapshot) -> dict[str, Any]:
+    if not run.manifest and not (run.path / "run.json").is_file():
+        raise RunError(f"{run.path} is not a run: it has no run.json")
+    stored = read_json(run, "run.json") if run.manifest else None
+    with reading(run.path / "run.json"):  # with no manifest, it is read only to say what is wrong
+        stored = dict(stored or json.loads((run.path / "run.json").read_bytes()))
+    version = stored.pop("format_version", None)
+    if version not in range(1, migrations.FORMAT_VERSION + 1):
+        raise RunError(
+            f"{run.path} has format version {version}, but this release reads 1 to"
+            f" {migrations.FORMAT_VERSION}"
+        )
+    if not run.manifest:
+        raise RunError(f"{run.path / MANIFEST} is missing or damaged: it is not there")
+    with reading(run.path / "run.json"):
+        return migrations.upgraded(stored, version)
+
+
+def read_data(run: Snapshot) -> Data:
+    tensors, domains = read_tensors(run, "data.safetensors")[0], []
+    with run.checked("data.json") as path:
+        for side, fields in enumerate(json.loads(path.read_bytes())):
             shape = len(fields["user_ids"]), len(fields["item_ids"])
             for part in PARTS:
-                users = torch.repeat_interleave(tensors[f"{side}/{part}/degrees"])
-                fields[part] = Graph.from_edges(users, tensors[f"{side}/{part}/items"], shape)
+                degrees, items = (tensors.pop(f"{side}/{part}/{n}") for n in ("degrees", "items"))
+                users, weights = (
+                    torch.repeat_interleave(degrees.int()),
+                    tensors.get(f"{side}/{part}/weights"),
+                )
+                fields[part] = Graph.from_edges(users, items, shape, weights)
             domains.append(Split(**fields))
-        return (
-            CrossSplit((domains[0], domains[1]), tensors["shared"]) if domains[1:] else domains[0]
-        )
-
-    @contextlib.contextmanager
-    def _reading(self, name: str) -> Iterator[Path]:
-        try:
-            yield self.path / name
-        except (FileNotFoundError, ValueError, safetensors.SafetensorError) as error:
-            raise RunError(f"{self.path / name} is missing or damaged: {error}") from None
+        first, *others = domains
+        return CrossSplit((first, *others), tensors["shared"]) if others else first  # type: ignore[arg-type]

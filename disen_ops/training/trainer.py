@@ -1,129 +1,127 @@
 """The training loop: Adam, early stopping on validation, and exact resumption."""
 
 import contextlib
+import functools
 import math
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-Record = dict[str, Any]
-"""One epoch: `epoch`, `seconds`, `loss` by term, `valid`, `score`, and the task's own figures."""
+from disen_ops import functional
+from disen_ops.data.batches import Batches
+from disen_ops.data.problem import Data, graphs_of, problems_of
+from disen_ops.evaluation.protocols import Validation, held_out_parts
+from disen_ops.graph import Graph
+from disen_ops.models.base import Model, tables_of
+from disen_ops.models.config import Config
+from disen_ops.randomness import Stream
+from disen_ops.training.replay import Replay
+from disen_ops.training.run_folder import Record
 
 
 class Diverged(FloatingPointError):
     """The loss or the parameters stopped being finite."""
 
 
-class Schedule(Protocol):
-    @property
-    def learning_rate(self) -> float: ...
-    @property
-    def weight_decay(self) -> float: ...
-    @property
-    def averaging(self) -> float: ...
-    @property
-    def epochs(self) -> int: ...
-    @property
-    def patience(self) -> int: ...
-    @property
-    def patience_steps(self) -> int: ...
-    @property
-    def precision(self) -> str: ...
-
-
-class Task(Protocol):
-    @property
-    def model(self) -> nn.Module:
-        """Called on a batch, it returns the terms of the loss."""
-
-    @property
-    def steps_per_epoch(self) -> int: ...
-
-    def batches(self) -> Iterator[tuple[Any, ...]]:
-        """One epoch, drawn from torch's global generator."""
-
-    def after_step(self) -> None: ...
-
-    def validate(self) -> Record:
-        """Figures for the log. `score`, if there is one, picks the best epoch: higher is better."""
-
-
-@contextlib.contextmanager
-def seeded(device: torch.device, *keys: int) -> Iterator[None]:
-    """Seeds torch's global generators for a while, and then puts the caller's back."""
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        seed = int(np.random.SeedSequence(keys).generate_state(1)[0])
-        torch.default_generator.manual_seed(seed)
-        if device.type == "cuda":
-            with torch.cuda.device(device):
-                torch.cuda.manual_seed(seed)
-        yield
+def built(kind: type[Model], data: Data, config: Config, seed: int, device: torch.device) -> Model:
+    """A new model, in float32 whatever torch's default is."""
+    with Stream(device, own=kind.contained).seeded(seed, 0), torch.inference_mode(False):
+        return kind(*graphs_of(data), config).to(device).float()  # type: ignore[call-arg]
 
 
 class Trainer:
-    """Trains a task epoch by epoch. Each epoch has its own seed, so `state` is all there is."""
+    """Trains a model epoch by epoch. Each epoch has its own seed, so `state` is all there is."""
 
-    def __init__(self, task: Task, schedule: Schedule, seed: int) -> None:
-        self.task, self.schedule, self.seed = task, schedule, seed
-        self.parameters = [p for p in task.model.parameters() if p.requires_grad]
+    def __init__(self, model: Model, data: Data, config: Config, seed: int) -> None:
+        self.model, self.data, self.config, self.seed = model, data, config, seed
+        self.parameters = [p for p in model.parameters() if p.requires_grad]
+        if not self.parameters:
+            raise ValueError(f"{type(model).__name__} has no parameter to train")
+        self.device = self.parameters[0].device
         self.optimizer = torch.optim.Adam(
-            self.parameters, schedule.learning_rate, weight_decay=schedule.weight_decay, fused=True
+            self.parameters,
+            config.learning_rate,
+            weight_decay=config.weight_decay,
+            fused=True,
+            capturable=self.device.type == "cuda",
         )
-        self.averages = [p.detach().clone() for p in self.parameters if schedule.averaging]
+        self.averages = [p.detach().clone() for p in self.parameters if config.averaging]
+        self.stream = Stream(self.device, own=getattr(model, "contained", False))
         self.history: list[Record] = []
         self.best: dict[str, Tensor] = {}
         self.combine: Callable[[list[Tensor]], None] | None = None
         """Turns this process's losses and gradients into those of the whole job, in place."""
 
+    @functools.cached_property
+    def batches(self) -> Batches:
+        graphs = (g.to(self.device) if isinstance(g, Graph) else g for g in graphs_of(self.data))
+        with self.stream.seeded(self.seed, 0, 1):
+            batches = self.model.batches(*graphs)
+        if isinstance(batches, Iterator) or not hasattr(batches, "__len__") or not len(batches):
+            raise ValueError(
+                f"{type(self.model).__name__}.batches must return something that has a length above"
+                " 0 and can be iterated anew in each epoch"
+            )
+        return batches
+
+    @functools.cached_property
+    def validation(self) -> Validation | None:
+        problems = problems_of(self.data, self.device)
+        return Validation(problems, self.seed) if "valid" in held_out_parts(problems) else None
+
+    @functools.cached_property
+    def _replay(self) -> Replay | None:
+        is_possible = self.device.type == "cuda" and self.stream.generators and not self.combine
+        return Replay(self.stream.generators["cuda"]) if is_possible else None
+
     @property
     def best_epoch(self) -> int:
         """The first with the highest score; the last where nothing is to be chosen."""
-        if not self.history or not self.schedule.patience or "score" not in self.history[0]:
+        if not self.history or not self.config.patience or "score" not in self.history[0]:
             return len(self.history)
         return int(max(self.history, key=lambda record: record["score"])["epoch"])
 
     @property
+    def is_stuck(self) -> bool:
+        config, idle = self.config, len(self.history) - self.best_epoch
+        return 0 < config.patience <= idle and idle * len(self.batches) >= config.patience_steps
+
+    @property
     def finished(self) -> bool:
-        schedule, idle = self.schedule, len(self.history) - self.best_epoch
-        is_stuck = (
-            0 < schedule.patience <= idle
-            and idle * self.task.steps_per_epoch >= schedule.patience_steps
-        )
-        return is_stuck or len(self.history) >= schedule.epochs
+        return self.is_stuck or len(self.history) >= self.config.epochs
 
     def step(self, batch: tuple[Any, ...]) -> dict[str, Tensor]:
+        return self._replay(self._step, batch) if self._replay else self._step(batch)
+
+    def _step(self, batch: tuple[Any, ...]) -> dict[str, Tensor]:
         self.optimizer.zero_grad()
-        with self._precision():
-            terms: dict[str, Tensor] = self.task.model(*batch)
-        losses = torch.stack(list(terms.values()))
+        is_cast = self.config.precision == "bf16"
+        with torch.autocast(self.device.type, torch.bfloat16, is_cast, cache_enabled=False):
+            found = self.model(*batch)
+        terms = {"loss": found} if isinstance(found, Tensor) else found
+        losses = torch.stack([term.float() for term in terms.values()])
         losses.sum().backward()
         losses = losses.detach()
         if self.combine:
             self.combine([losses, *(p.grad for p in self.parameters if p.grad is not None)])
         self.optimizer.step()
-        self.task.after_step()
+        with torch.no_grad():
+            getattr(self.model, "after_step", tuple)()
         return dict(zip(terms, losses, strict=True))
 
-    def _precision(self) -> contextlib.AbstractContextManager[Any]:
-        if self.schedule.precision == "fp32":
-            return contextlib.nullcontext()
-        return torch.autocast(self.parameters[0].device.type, torch.bfloat16)
-
     def run_epoch(self, on_step: Callable[[], None] = lambda: None) -> Record:
-        epoch, start, steps = len(self.history) + 1, time.perf_counter(), self.task.steps_per_epoch
-        model = self.task.model
+        epoch, start, steps = len(self.history) + 1, time.perf_counter(), len(self.batches)
+        model, validation = self.model.train(), self.validation
         sums: dict[str, Tensor] = {}
-        with seeded(self.parameters[0].device, self.seed, epoch), torch.enable_grad():
-            model.train()
-            for number, batch in enumerate(self.task.batches(), (epoch - 1) * steps + 1):
+        with self.stream.seeded(self.seed, epoch), torch.enable_grad():
+            for number, batch in enumerate(self.batches, (epoch - 1) * steps + 1):
                 sums = {name: term + sums.get(name, 0) for name, term in self.step(batch).items()}
-                if self.parameters[0].is_cpu:  # elsewhere, reading a loss would stall the device
+                if not functional.runs_ahead(self.parameters[0]):
                     self._require_finite(epoch, sums)
-                decay = min(self.schedule.averaging, number / (number + 9))  # forgets the start
+                decay = min(self.config.averaging, number / (number + 9))  # forgets the start
                 for average, parameter in zip(self.averages, self.parameters, strict=False):
                     average.lerp_(parameter.detach(), 1 - decay)
                 on_step()
@@ -133,8 +131,9 @@ class Trainer:
             model.eval()
             with torch.no_grad(), self._averaged():
                 loss = {name: total.item() / steps for name, total in sums.items()}
-                record = {"epoch": epoch, "loss": loss, **self.task.validate()}
-                self.history.append(record)
+                figures = _plain(model.diagnostics(self.batches))
+                valid = validation(tables_of(model)) if validation else {}
+                self.history.append(record := {"epoch": epoch, "loss": loss, **valid, **figures})
                 if self.best_epoch == epoch:
                     self.best = {name: value.clone() for name, value in model.state_dict().items()}
         record["seconds"] = time.perf_counter() - start
@@ -162,28 +161,35 @@ class Trainer:
 
     def keep_best(self) -> None:
         if self.best:
-            self.task.model.load_state_dict(self.best)
-        self.task.model.eval()
+            self.model.load_state_dict(self.best)
+        self.model.eval()
 
     def state(self) -> dict[str, Tensor]:
         """With `history`, what `restore` needs."""
-        groups = {"model": self.task.model.state_dict()}
+        groups = {"model": self.model.state_dict()}
         groups |= {"best": self.best, "average": {str(i): a for i, a in enumerate(self.averages)}}
         groups |= {f"adam{i}": s for i, s in self.optimizer.state_dict()["state"].items()}
         return {f"{group}/{name}": t for group, part in groups.items() for name, t in part.items()}
 
     @staticmethod
     def best_of(state: dict[str, Tensor]) -> dict[str, Tensor]:
-        return _grouped(state)["best"]
+        groups = _grouped(state)
+        return groups.get("best") or groups["model"]
 
     def restore(self, state: dict[str, Tensor], history: list[Record]) -> None:
-        groups = _grouped({key: tensor.clone() for key, tensor in state.items()})
-        self.history, self.best = history, groups["best"]
+        groups = _grouped(state)
+        self.history, self.best = history, groups.get("best", {})
         for i, average in enumerate(self.averages):
             average.copy_(groups["average"][str(i)])
-        self.task.model.load_state_dict(groups["model"])
+        self.model.load_state_dict(groups["model"])
         adam = {int(group[4:]): part for group, part in groups.items() if group.startswith("adam")}
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": adam})
+
+
+def _plain(figures: Any) -> Any:
+    return (
+        {n: _plain(v) for n, v in figures.items()} if isinstance(figures, dict) else float(figures)
+    )
 
 
 def _grouped(state: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:

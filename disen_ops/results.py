@@ -1,7 +1,9 @@
 """Recommendations and embeddings, on their way out."""
 
 import dataclasses
+import json
 import re
+import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
@@ -9,8 +11,7 @@ from typing import Any, NamedTuple, TextIO
 import numpy as np
 from numpy.typing import NDArray
 
-from disen_ops.files import replacing
-
+_MOST_PADDING, _ID_BLOCK = 2**33, 2**22  # in bytes
 _FORMULA = re.compile(r"(?![-+]?\d+(\.\d+)?$)[-+=@\t\r]")
 _NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')
 
@@ -30,7 +31,7 @@ class Recommendation(NamedTuple):
     """What scored it: the model's name, "walk", "blend" or "popularity"."""
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Recommendations:
     """Ranked items for some users. Iterate over it, or pass it to `pandas.DataFrame`."""
 
@@ -54,6 +55,11 @@ class Recommendations:
                 if item >= 0:
                     yield Recommendation(user, rank, self.item_ids[item], score, source)
 
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Recommendations):
+            return NotImplemented
+        return (self.domain, self.users, list(self)) == (other.domain, other.users, list(other))
+
     def __len__(self) -> int:
         return int((self.items >= 0).sum())
 
@@ -73,46 +79,46 @@ class Recommendations:
             name, rows = csv_field(user), zip(ranks, items, scores, strict=True)
             file.write("".join([f"{name}{r}{names[i]},{s:.6g}\n" for r, i, s in rows if i >= 0]))
 
+    def write_jsonl(self, file: TextIO) -> None:
+        """Writes an object a line, with the ids exactly as they are."""
+        file.writelines(json.dumps(row._asdict()) + "\n" for row in self)
 
-class Embeddings(NamedTuple):
+
+class Vectors(NamedTuple):
+    """One table of embeddings, with its rows' ids."""
+
     ids: Sequence[str]
     vectors: NDArray[np.float32]
 
-    def write(self, path: Path) -> None:
-        """As .npz with the arrays `ids` and `vectors`, or as CSV with the id first."""
-        with replacing(path) as temporary, temporary.open("wb") as file:
-            if path.suffix == ".npz":
-                np.savez(file, ids=np.array(self.ids), vectors=self.vectors)
-                return
-            width = self.vectors.shape[1]
-            file.write(
-                ",".join(["id", *(f"d{column}" for column in range(width))]).encode() + b"\n"
-            )
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Vectors):
+            return NotImplemented
+        return list(self.ids) == list(other.ids) and np.array_equal(self.vectors, other.vectors)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def write_csv(self, path: Path) -> None:
+        width = self.vectors.shape[1]
+        with path.open("w", encoding="utf-8", newline="") as file:
+            file.write(",".join(["id", *(f"d{column}" for column in range(width))]) + "\n")
             for name, vector in zip(self.ids, self.vectors, strict=True):
-                file.write(
-                    (csv_field(name) + ",%.9g" * width % tuple(vector.tolist()) + "\n").encode()
-                )
+                file.write(csv_field(name) + ",%.9g" * width % tuple(vector.tolist()) + "\n")
 
-
-def comparison(
-    model: str, metrics: dict[str, Any]
-) -> list[tuple[str, dict[str, dict[str, float]]]]:
-    """For each domain of metrics.json: the part shown (test, if any), and figures by method."""
-    part = next((part for part in ("test", "valid") if part in metrics), "")
-    methods = {
-        **metrics["baselines"],
-        model: metrics,
-        **({"blend": metrics["blend"]} if "blend" in metrics else {}),
-    }
-    domains = [chosen["domain"] for chosen in metrics["selection"]]
-    return [
-        (
-            part,
-            {
-                name: m[part][domain] if domains[1:] else m[part]
-                for name, m in methods.items()
-                if part
-            },
-        )
-        for domain in domains
-    ]
+    def write_npz(self, path: Path) -> None:
+        """numpy pads every id to the longest, so they are compressed a block at a time."""
+        kind = np.dtype(("U", max(1, *map(len, self.ids))))
+        if kind.itemsize * len(self.ids) > _MOST_PADDING:
+            raise ValueError(
+                f"an id of {kind.itemsize // 4:,} characters is too long for npz; use csv"
+            )
+        with path.open("wb") as file:
+            np.savez(file, vectors=self.vectors)
+        header = {"descr": kind.str, "fortran_order": False, "shape": (len(self.ids),)}
+        with (
+            zipfile.ZipFile(path, "a", zipfile.ZIP_DEFLATED) as archive,
+            archive.open("ids.npy", "w", force_zip64=True) as ids,
+        ):
+            np.lib.format.write_array_header_1_0(ids, header)
+            for first in range(0, len(self.ids), block := _ID_BLOCK // kind.itemsize + 1):
+                ids.write(np.array(self.ids[first : first + block], kind).tobytes())

@@ -1,25 +1,12 @@
-"""Training-free scorers that a trained model should be compared with, and their blend with one."""
+"""The item walk: a training-free scorer that follows shared users from item to item."""
 
 import dataclasses
-from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
-from disen_ops import Graph, propagate
-
-
-class Popularity:
-    """Scores an item by its number of interactions."""
-
-    def __init__(self, interactions: Graph, users: int) -> None:
-        self.counts, self.users = interactions.T.degrees().float(), users
-
-    def factors(self) -> tuple[Tensor, Tensor]:
-        return self.counts.new_ones(1, 1).expand(self.users, 1), self.counts[:, None]
-
-    def scores(self, users: Tensor) -> Tensor:
-        return self.counts.expand(len(users), -1)
+from disen_ops.data.problem import Problem
+from disen_ops.graph import Graph
+from disen_ops.ops.propagate import propagate
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,9 +62,16 @@ class RandomWalk:
             )
         ]
 
+    @staticmethod
+    def on(problem: Problem, config: WalkConfig, histories: Graph | None = None) -> "RandomWalk":
+        splits = problem.source, problem.split, problem.domain
+        graphs = {id(split): split.train.to(problem.device) for split in splits}
+        source, target, domain = (graphs[id(split)] for split in splits)
+        return RandomWalk(source, target, domain, config, histories)
+
     def scores(self, users: Tensor) -> Tensor:
         owner, edges = self.histories.row_edges(users)
-        mass = torch.zeros(self.histories.shape[1], len(users), device=users.device)
+        mass = self.histories.weight.new_zeros(self.histories.shape[1], len(users))
         mass[self.histories.cols[edges], owner] = 1
         mass = propagate(self.to_items, propagate(self.to_users, self._smoothed(mass, 0)))
         return self._smoothed(mass, 1).T
@@ -87,23 +81,3 @@ class RandomWalk:
             return mass
         graph, weight = smoother
         return mass.add_(propagate(graph.T, propagate(graph, mass)), alpha=weight)
-
-
-def standardised(scores: Tensor) -> Tensor:
-    """Each user's scores, with mean 0 and standard deviation 1."""
-    centred = scores - scores.mean(dim=1, keepdim=True)
-    return centred.mul_(centred.square().mean(dim=1, keepdim=True).clamp_(min=1e-36).rsqrt_())
-
-
-@dataclasses.dataclass(frozen=True)
-class Blend:
-    """A weighted mean of two scorers' standardised scores."""
-
-    model: Callable[[Tensor], Tensor]
-    walk: Callable[[Tensor], Tensor]
-    walk_weight: float
-
-    def scores(self, users: Tensor) -> Tensor:
-        return standardised(self.model(users)).lerp_(
-            standardised(self.walk(users)), self.walk_weight
-        )

@@ -1,41 +1,18 @@
-"""The device and the memory that a job takes."""
+"""What only the command line may do to its process: the allocator, signals and scheduling."""
 
 import contextlib
 import ctypes
 import functools
 import os
 import platform
+import signal
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NoReturn
 
 import torch
 
 _SPARE_BYTES = 2**28
-
-
-def checked_device(name: str) -> torch.device:
-    try:
-        probe = torch.zeros(1, device=name)
-        probe.item()  # a meta tensor has no value
-        return probe.device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise ValueError(
-            f"cannot use the device {name!r}: {str(error).splitlines()[0][:120]}"
-        ) from None
-
-
-def require_memory(needed: float, device: torch.device) -> None:
-    if device.type == "cuda":
-        total = torch.cuda.get_device_properties(device).total_memory
-    else:
-        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        with contextlib.suppress(OSError, ValueError):  # a container's limit
-            total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    if needed > total:
-        raise ValueError(
-            f"training would need about {needed / 1e9:,.1f} GB, but {device} has"
-            f" {total / 1e9:.1f} GB; lower dim, layers or batch_size, or filter the data"
-        )
 
 
 @contextlib.contextmanager
@@ -66,3 +43,23 @@ def keeping_freed_memory() -> Iterator[Callable[[], None]]:
 
 def _resident_bytes() -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+@contextlib.contextmanager
+def as_rank(stopped: Callable[[], Exception]) -> Iterator[None]:
+    """Sets how this rank is scheduled, for gloo's threads to inherit, and how it ends."""
+
+    def stop(*_: object) -> NoReturn:
+        raise stopped() from None
+
+    cores = sorted(os.sched_getaffinity(0))
+    with contextlib.suppress(OSError):  # some sandboxes refuse, which costs only speed
+        # Else gloo's socket thread can preempt its own sender, and stall it for a time slice.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        if torch.get_num_threads() == 1 and len(cores) == int(os.environ["LOCAL_WORLD_SIZE"]):
+            os.sched_setaffinity(0, [cores[int(os.environ["LOCAL_RANK"])]])
+    signal.signal(signal.SIGTERM, stop)  # how torchrun ends the others when a rank dies
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # so that the message is not cut short

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from disen_ops.api.results import Recommendations
-from disen_ops.api.target import Target
+from disen_ops.data.problem import Problem
 from disen_ops.data.split import PARTS, Split, union
-from disen_ops.evaluation.scorer import Factors, Scorer, best_items, in_blocks
+from disen_ops.embeddings import Embeddings
 from disen_ops.graph import Graph
 from disen_ops.ops.propagate import propagate
+from disen_ops.results import Recommendations
+from disen_ops.scoring.scorer import Scorer, best_items, in_blocks
 
 
 class Audience:
@@ -50,10 +51,13 @@ class Route:
     anyone: bool = False
 
 
-def serve(target: Target, routes: list[Route], users: list[str], k: int) -> Recommendations:
+def serve(problem: Problem, routes: list[Route], users: list[str], k: int) -> Recommendations:
     """Each user takes the first route that is open to it. The last must be open to anyone."""
-    k = min(k, len(target.split.item_ids))
-    scores, items = torch.full((len(users), k), -torch.inf), torch.full((len(users), k), -1)
+    k = min(k, len(problem.split.item_ids))
+    scores, items = (
+        torch.full((len(users), k), -torch.inf, dtype=torch.float32),
+        torch.full((len(users), k), -1),
+    )
     taken = torch.full((len(users),), -1)
     for place, route in enumerate(routes):
         waiting = (taken < 0).nonzero()[:, 0]
@@ -64,21 +68,21 @@ def serve(target: Target, routes: list[Route], users: list[str], k: int) -> Reco
         pairs = torch.stack([waiting, numbers], dim=1)[is_open]
         for block in in_blocks(pairs, route.audience.split.train.degrees()[pairs[:, 1]]):
             rows, numbers = block.unbind(1)
-            seen = route.audience.seen(numbers).to(target.device)
-            found = best_items(route.scorer, numbers.to(target.device), k, seen)
+            seen = route.audience.seen(numbers).to(problem.device)
+            found = best_items(route.scorer, numbers.to(problem.device), k, seen)
             scores[rows], items[rows], taken[rows] = found[0].cpu(), found[1].cpu(), place
     sources = [routes[place].name for place in taken.tolist()]
     return Recommendations(
-        target.name, users, sources, target.split.item_ids, items.numpy(), scores.numpy()
+        problem.name, users, sources, problem.split.item_ids, items.numpy(), scores.numpy()
     )
 
 
-def fold_in(target: Target, model: Factors, histories: Graph) -> Factors:
+def fold_in(problem: Problem, model: Embeddings, histories: Graph) -> Embeddings:
     """The model for new users, with no retraining, from their [n, source items] histories."""
-    known = target.source.train.to(target.device)
-    if target.source is target.domain:
+    known = problem.source.train.to(problem.device)
+    if not problem.is_cold:
         stand_ins = model.items
     else:  # an item of the other domain stands for the mean of its users, decoded
-        stand_ins = propagate(known.T.normalized("row"), model.users)
+        stand_ins = propagate(known.T.normalized("row"), model.factors()[0])
     rarity = known.T.degrees().float().rsqrt().nan_to_num(posinf=0)
-    return Factors(propagate(histories, stand_ins * rarity[:, None]), model.items)
+    return Embeddings(propagate(histories, stand_ins * rarity[:, None]), model.items)

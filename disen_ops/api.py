@@ -1,0 +1,88 @@
+"""`fit` and `load`."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from disen_ops.errors import naming_keywords
+from disen_ops.models import Config, Model
+from disen_ops.recommender import Recommender
+from disen_ops.training import distributed
+from disen_ops.training.job import Callback, Job
+from disen_ops.training.plan import Request
+from disen_ops.training.resources import checked_device
+from disen_ops.training.run_folder import RunFolder
+
+
+@naming_keywords()
+def fit(
+    data: Any,
+    other: Any = None,
+    *,
+    model: str | type[Model] | None = None,
+    config: Config | Mapping[str, Any] | None = None,
+    out: str | os.PathLike[str] | None = None,
+    preset: str | None = None,
+    seed: int | None = None,
+    device: str | torch.device = "cpu",
+    resume: bool = False,
+    overwrite: bool = False,
+    compare: bool = True,
+    callback: Callback | None = None,
+    alone: bool = False,
+    **settings: Any,
+) -> Recommender:
+    """Trains a model, keeps its best validation epoch, and compares it with the baselines.
+
+    Args:
+        data: a file, a folder of splits, a data set's name, a data frame or a scipy matrix.
+        other: a second domain.
+        model: "dccf", "disco", "lightgcn", or a `Model` class of one's own. By default DCCF, or
+            DisCo for two domains.
+        config: the model's config, or a dictionary of changes to the preset.
+        out: a run folder, saved after each epoch.
+        resume: continue the run in `out`. Only `epochs` and the patience may change.
+        overwrite: replace the run in `out`, once the new one has finished.
+        compare: without it, only the model is scored and served.
+        callback: called with each epoch's record; see `Callback`.
+        alone: under torchrun, train in this process and not together with the other ranks.
+        settings: fields of the model's config and of `DataOptions`.
+    """
+    request = Request((data, other), model, config, preset, seed, settings)
+    shared = distributed.launched() and not alone
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        if shared:
+            device = stack.enter_context(distributed.joined(str(device)))
+            resume |= distributed.restarted() and out is not None
+        job = Job(None if out is None else RunFolder(out), checked_device(device), shared=shared)
+        stack.enter_context(job.started(request, resume=resume, overwrite=overwrite))
+        trained, history, best_epoch = job.train(callback)
+        run = Recommender(job.plan.data, job.plan.description, history, job.device, trained)
+        run.measure(best_epoch, baselines=compare)
+        if job.folder and job.out:
+            run.stage_result(job.folder)
+            job.commit()
+            run.path = job.out.path.absolute()
+    return run
+
+
+@naming_keywords()
+def load(
+    path: str | os.PathLike[str],
+    *,
+    model: str | type[Model] | None = None,
+    device: str | torch.device = "cpu",
+) -> Recommender:
+    """Opens a run folder. An unfinished run gives its best epoch so far.
+
+    It never imports code that the folder names. A finished run of one's own model recommends as it
+    is; for more, give its class as `model`.
+    """
+    return Recommender.stored(RunFolder(path), model, checked_device(device))
+
+
+fitting = __import__("sys").modules[__name__]  # until the package imports from here

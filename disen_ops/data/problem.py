@@ -1,0 +1,52 @@
+"""Data as a model learns from it, and as ranking problems: one for each domain."""
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from disen_ops.data.split import CrossSplit, Split
+
+Data = Split | CrossSplit
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """Whose items to rank, for whom, and from what history. In one domain, the three are one."""
+
+    split: Split
+    """The users to rank for, with their training and held-out interactions with the items."""
+    source: Split
+    """The domain of those users' histories."""
+    domain: Split
+    """The domain of the items, with its own users."""
+    device: torch.device
+    """Where the scoring happens. The splits stay in main memory."""
+
+    @property
+    def name(self) -> str:
+        return self.split.name
+
+    @property
+    def is_cold(self) -> bool:
+        """Whether the histories hold other items than those to be ranked."""
+        return self.source is not self.domain
+
+
+def domains_of(data: Data) -> tuple[Split, ...]:
+    return data.domains if isinstance(data, CrossSplit) else (data,)
+
+
+def problems_of(data: Data, device: torch.device) -> list[Problem]:
+    if isinstance(data, Split):
+        return [Problem(data, data, data, device)]
+    return [
+        Problem(data.direction(side), data.domains[1 - side], domain, device)
+        for side, domain in enumerate(data.domains)
+    ]
+
+
+def graphs_of(data: Data) -> list[Any]:
+    """What a model is built from: each domain's training graph, and with two, their overlap."""
+    graphs = [domain.train for domain in domains_of(data)]
+    return [*graphs, data.overlap()] if isinstance(data, CrossSplit) else graphs

@@ -1,0 +1,1 @@
+"""Whatever turns histories into scores: popularity, the item walk, and blends."""

@@ -1,0 +1,73 @@
+"""What runs of earlier formats leave unsaid. docs/runs.md has the formats."""
+
+import contextlib
+import json
+from pathlib import Path
+from typing import Any
+
+FORMAT_VERSION = 2
+FILES = (
+    "run.json",
+    "data.json",
+    "data.safetensors",
+    "checkpoint.safetensors",
+    "log.jsonl",
+    "model.safetensors",
+    "embeddings.safetensors",
+    "metrics.json",
+)
+_LATER_SETTINGS = {"disco": {"decoder_noise": 0.0}}  # as version 1 trained before it had them
+
+
+def upgraded(description: dict[str, Any], version: int) -> dict[str, Any]:
+    """The content of run.json, in today's format."""
+    if version == 1:
+        description["config"] = (
+            _LATER_SETTINGS.get(description["model"], {}) | description["config"]
+        )
+        description["data_options"] = {"split": "random", "dislikes": "keep"} | description[
+            "data_options"
+        ]
+        description["backends"] = {}
+    return description
+
+
+def _begins(path: Path, start: bytes) -> bool:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.read(len(start)) == start
+    return False
+
+
+def implied_manifest(folder: Path) -> dict[str, str | None]:
+    """Version 1 has no manifest, so its files are known by their names and first bytes."""
+    try:
+        if json.loads((folder / "run.json").read_bytes())["format_version"] != 1:
+            return {}
+    except (OSError, ValueError, KeyError, TypeError):
+        return {}
+    return {
+        name: None
+        for name in FILES
+        if (folder / name).exists()
+        and name != "embeddings.safetensors"
+        and (name != "data.json" or _begins(folder / name, b'[{"name": '))
+    }
+
+
+def implied_outputs(folder: Path) -> list[Path]:
+    """The report and the export that version 1 wrote into a run's folder, with no record."""
+    if not implied_manifest(folder) or (folder / "checksums.json").exists():
+        return []
+    starts = {"csv": b"id,d0", "npz": b"PK"}
+    found = [
+        path
+        for table in ("users", "items", "decoded_users")
+        for side in ("", "a_", "b_")
+        for suffix, start in starts.items()
+        if _begins(path := folder / "embeddings" / f"{side}{table}.{suffix}", start)
+    ]
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        fingerprint = json.loads((folder / "run.json").read_bytes())["data"]["fingerprint"]
+        if f"<p>Fingerprint {fingerprint};".encode() in (folder / "report.html").read_bytes():
+            found.append(folder / "report.html")
+    return found

@@ -1,0 +1,124 @@
+"""What a run is to be: its model, settings and data, from the request and from any stored run."""
+
+import dataclasses
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+from disen_ops.data.loading import load_data
+from disen_ops.data.options import DataOptions
+from disen_ops.data.problem import Data, domains_of
+from disen_ops.data.split import CrossSplit, Split
+from disen_ops.models import MODELS, Config, Model
+from disen_ops.models.naming import class_of, name_of, short
+from disen_ops.training.store import RunError
+
+DATA_OPTIONS = {field.name for field in dataclasses.fields(DataOptions)}
+_MAY_CHANGE = "epochs", "patience", "patience_steps"
+
+
+@dataclasses.dataclass
+class Request:
+    """The arguments of `fit` that say what to train."""
+
+    sources: tuple[Any, Any]
+    model: Any
+    config: Config | Mapping[str, Any] | None
+    preset: str | None
+    seed: int | None
+    settings: dict[str, Any]
+
+
+@dataclasses.dataclass
+class Plan:
+    model: type[Model]
+    config: Config
+    seed: int
+    data: Data
+    description: dict[str, Any]
+
+
+def stored_class(description: dict[str, Any], model: Any) -> type[Model] | None:
+    """The class of a stored run. One that is not ours is the caller's to supply."""
+    if model is None:
+        return MODELS.get(description["model"])
+    if short(name_of(kind := class_of(model))) != short(description["model"]):
+        raise RunError(f"the run's model is {description['model']}, not {name_of(kind)}")
+    return kind
+
+
+def required(kind: type[Model] | None, description: dict[str, Any]) -> type[Model]:
+    if kind is None:
+        raise RunError(
+            f"this needs the run's class, {description['model']}, and a run never imports code;"
+            " give it with --model"
+        )
+    return kind
+
+
+def planned(request: Request, stored: dict[str, Any]) -> Plan:
+    """`stored` describes the run to continue, whose choices stand where the request has none."""
+    seed = stored.get("seed", 0) if request.seed is None else request.seed
+    if not hasattr(seed, "__index__") or not 0 <= (seed := operator.index(seed)) < 2**63:
+        raise ValueError(f"the seed must be a whole number from 0 to 2^63 - 1, not {seed}")
+    asked = {name: value for name, value in request.settings.items() if name in DATA_OPTIONS}
+    is_ready = isinstance(request.sources[0], Split | CrossSplit) and request.sources[1] is None
+    options = DataOptions(**({} if is_ready else stored.get("data_options", {})) | asked)
+
+    kind = required(stored_class(stored, request.model), stored) if stored else None
+    kind = kind or (None if request.model is None else class_of(request.model))
+    if kind:
+        _config(kind, request, stored)  # a mistake there should not wait for the data
+    data = load_data(*request.sources, options, seed, domains=kind.domain_count if kind else None)
+    kind = kind or next(m for m in MODELS.values() if m.domain_count == len(domains_of(data)))
+    config, given = _config(kind, request, stored)
+    if config.patience and not options.valid_share:
+        if not stored and "epochs" not in given and config.epochs == Config.epochs:
+            raise ValueError("with no share for validation, nothing stops training; give --epochs")
+    elif config.patience and isinstance(data, Split):
+        data = data.with_validation(seed)
+    description = {
+        "model": name_of(kind),
+        "config": dataclasses.asdict(config),
+        "seed": seed,
+        "data_options": stored.get("data_options", {}) | options.changed(),
+        "data": data.summary(),
+    }
+    return Plan(kind, config, seed, data, description)
+
+
+def _config(kind: type[Model], request: Request, stored: dict[str, Any]) -> tuple[Config, set[str]]:
+    """And the names of the settings that were given."""
+    config_class, config = kind.config_class, request.config
+    changes = {name: value for name, value in request.settings.items() if name not in DATA_OPTIONS}
+    if not (isinstance(config_class, type) and issubclass(config_class, Config)):
+        raise ValueError(f"{kind.__name__}.config_class must extend disen_ops.models.Config")
+    if config is None or isinstance(config, Mapping):
+        if twice := [name for name in config or () if name in changes]:
+            raise ValueError(f"{twice[0]} is given twice")
+        changes, is_stored = {**(config or {}), **changes}, stored and not request.preset
+        config = (
+            config_class(**stored["config"]) if is_stored else config_class.preset(request.preset)
+        )
+    elif type(config) is not config_class or request.preset:
+        raise ValueError(
+            f"config must be a {config_class.__name__} ({kind.__name__}.config_class) or a"
+            " dictionary; only a dictionary goes with a preset"
+        )
+    return config.updated(changes), set(changes)
+
+
+def difference(stored: dict[str, Any], plan: Plan) -> str | None:
+    """Why a plan cannot continue a stored run, if it cannot."""
+
+    def essentials(run: dict[str, Any]) -> dict[str, Any]:
+        config = dataclasses.asdict(plan.model.config_class(**run["config"]))
+        fixed = {name: value for name, value in config.items() if name not in _MAY_CHANGE}
+        fixed["stopping on validation"] = "on" if config["patience"] else "off"
+        return fixed | {"seed": run["seed"], "the data's fingerprint": run["data"]["fingerprint"]}
+
+    if short(stored["model"]) != short(plan.description["model"]):
+        return f"the model was {stored['model']}"
+    before = essentials(stored)
+    changed = (item for item in essentials(plan.description).items() if item[1] != before[item[0]])
+    return next((f"{name} was {before[name]}, and is now {now}" for name, now in changed), None)

@@ -1,0 +1,30 @@
+"""The device and the memory that a job takes."""
+
+import torch
+
+from disen_ops import limits
+
+
+def checked_device(name: str | torch.device) -> torch.device:
+    try:
+        probe = torch.zeros(1, device=name)
+        probe.item()  # a meta tensor has no value
+        return probe.device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ValueError(
+            f"cannot use the device {name!r}: {str(error).splitlines()[0][:120]}"
+        ) from None
+
+
+def memory_of(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return limits.memory_bytes()
+
+
+def require_memory(needed: float, device: torch.device) -> None:
+    if needed > (total := memory_of(device)):
+        raise ValueError(
+            f"training would need about {needed / 1e9:,.1f} GB, but {device} has"
+            f" {total / 1e9:.1f} GB; lower dim, layers or batch_size, or filter the data"
+        )

@@ -1,0 +1,107 @@
+"""What the trainer, the command line and the report ask of a model. See docs/extending.md."""
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from disen_ops.data.batches import Batches, TripleBatches
+from disen_ops.embeddings import Embeddings
+from disen_ops.graph import Graph
+from disen_ops.models.config import Config
+from disen_ops.nn import GraphHolder
+
+Op = Callable[..., Tensor]
+
+
+class Ranks:
+    """Dense work that torchrun's ranks may divide. In one process, these are plain calls."""
+
+    def rows(self, op: Op, x: Tensor, *rest: Any) -> Tensor:
+        """`op(x, *rest)`, where each row of the result reads one row of `x`."""
+        return op(x, *rest)
+
+    def contrast(self, op: Op, anchor: Tensor, positive: Tensor, **settings: Any) -> Tensor:
+        """`info_nce`'s mean, to be added to the loss: a rank gets only its part of it."""
+        return op(anchor, positive, **settings)
+
+
+class Model(nn.Module, abc.ABC):
+    """A recommender that owns its training.
+
+    It is built as `cls(*graphs, config)`. For one domain, `graphs` is the [users, items] training
+    graph; for two, both graphs and the [n, 2] ids of the users who are in both.
+    """
+
+    config_class: ClassVar[type[Config]] = Config
+    domain_count: ClassVar[int] = 1
+    contained: ClassVar[bool] = False
+    ranks = Ranks()
+
+    def __init_subclass__(cls, contained: bool = False) -> None:
+        """`contained` promises that the class draws only from `randomness.generator`, and that
+        on a GPU its step waits for nothing and can be replayed. It is not inherited."""
+        super().__init_subclass__()
+        cls.contained = contained
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config = config
+
+    @abc.abstractmethod
+    def loss(self, *batch: Any, **_: Any) -> dict[str, Tensor]:
+        """The terms to be added and minimised, by name."""
+
+    @abc.abstractmethod
+    def embeddings(self) -> Embeddings | Sequence[Embeddings]:
+        """The tables that score; for two domains, those of each."""
+
+    def forward(self, *batch: Any) -> dict[str, Tensor]:
+        return self.loss(*batch)
+
+    def batches(self, *graphs: Any, **_: Any) -> Batches:
+        """By default, batches of (users, positives, negatives)."""
+        return TripleBatches(graphs[0], self.config.batch_size, self.config.batches_per_epoch)
+
+    def after_step(self) -> None:
+        """Called after each step of the optimiser."""
+
+    def diagnostics(self, batches: Batches) -> dict[str, Any]:
+        """Numbers, or dictionaries of numbers, for each epoch's record."""
+        return {}
+
+    @classmethod
+    def peak_bytes(cls, *config_and_graphs: Any, **_: Any) -> float:
+        """The memory that training takes, so that a job that cannot fit is refused."""
+        return 0
+
+    def intent_weights(self, user: int, side: int) -> Tensor:
+        """p(intent | user), for the items of the domain at `side`."""
+        raise ValueError("this model has no intents")
+
+    def intents(self, side: int) -> tuple[dict[str, Tensor], Tensor] | None:
+        """The prototypes [K, width] by kind, and how strongly each item leans to each: [I, K]."""
+        return None
+
+    def edge_masks(self, user: int) -> dict[int, dict[str, list[float]]]:
+        """For each of a user's items, each mask's value by layer."""
+        raise ValueError("this model has no edge masks")
+
+
+def tables_of(model: Model) -> list[Embeddings]:
+    """`embeddings()` for each domain, in float32. A plain pair of tables will do."""
+    found: Any = model.embeddings()
+    domains = [found] if model.domain_count == 1 else found
+    tables = (vars(each).values() if isinstance(each, Embeddings) else each for each in domains)
+    return [Embeddings(*(t.detach().float() for t in each if t is not None)) for each in tables]
+
+
+def adjacency(interactions: Graph) -> GraphHolder:
+    """The normalised graph of users and then items, in which every interaction counts as 1."""
+    return GraphHolder(interactions.binary().bipartite().normalized("sym"))
+
+
+def table_bytes(graph: Graph, dim: int, tables: float, edge_bytes: float, rows: int) -> float:
+    """Of some float32 tables of all nodes, some more rows, and some bytes for each edge."""
+    return 4.0 * dim * (tables * sum(graph.shape) + rows) + edge_bytes * graph.num_edges
