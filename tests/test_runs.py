@@ -1,4 +1,4 @@
-"""A run's folder is whole or refused, options are applied or refused, and the host is left alone."""
+"""A run's folder is whole, options are applied or refused, and the host is left alone."""
 
 import json
 import os
@@ -282,9 +282,10 @@ def test_the_library_leaves_its_host_alone(tmp_path):
 import ctypes, os, random, signal, sys, numpy, torch
 def state():
     signals = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
-    randoms = torch.get_rng_state().tolist(), numpy.random.get_state()[1].tolist(), random.getstate()
+    randoms = torch.get_rng_state().tolist(), str(numpy.random.get_state()), random.getstate()
     threads = {name: value for name, value in os.environ.items() if "OMP" in name}
-    return signals, randoms, threads, os.sched_getaffinity(0), torch.get_num_threads(), sys.excepthook
+    cores = os.sched_getaffinity(0), torch.get_num_threads()
+    return signals, randoms, threads, cores, sys.excepthook
 def audit(event, arguments):
     if event == "ctypes.dlsym" and arguments[1] == "mallopt":
         print("mallopt")
