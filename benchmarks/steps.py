@@ -3,70 +3,80 @@
 import contextlib
 import copy
 import functools
-import types
 from importlib.util import find_spec
-from unittest import mock
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import disen_ops
-from disen_ops.api.tasks import DCCFTask, DisCoTask
+from disen_ops import backends
 from disen_ops.compat import torch_sparse as stand_in
-from disen_ops.models import DCCFConfig, DisCoConfig
-from disen_ops.ops import registry
-from disen_ops.training.trainer import Trainer
+from disen_ops.models import DCCF, DCCFConfig, DisCo, DisCoConfig
+from disen_ops.training.trainer import Trainer, built
 
-from . import graphs
-from .race import OURS, Workload
+from . import gpu_rivals, graphs
+from .race import OURS, ROUNDED, ROUNDED_TOLERANCE, Workload
 from .rivals import expert
 from .rivals.authors_dccf import PLAIN_TORCH_SPARSE, AuthorsDCCF
 
+PRODUCTS = {  # the operations of each pass's large matrix products, counted as in `workloads`
+    "disen::info_nce": lambda out, anchor, *_: 6 * len(anchor) * anchor.numel(),
+    "disen::intent_attention": lambda out, x, prototypes, *_: 14 * len(x) * prototypes.numel(),
+    "disen::intent_aggregate": lambda out, x, w, *_: 4 * len(out[0]) * w.numel(),
+    "disen::intent_aggregate_backward": lambda out, grad, *rest: 8 * len(grad) * rest[3].numel(),
+}
 
-def step_of(model, config, batch, patch=contextlib.nullcontext):
-    """The first call has no dropout, so that its losses and gradients can be compared."""
-    task = types.SimpleNamespace(
-        model=model.eval(), after_step=getattr(model, "after_step", lambda: None)
-    )
-    trainer = Trainer(task, config, seed=0)
 
-    def call():
-        with patch():
-            terms = trainer.step(batch)
-        model.train()
+class Setup:
+    """A new model and its first batch."""
+
+    def __init__(self, kind, data, config, device):
+        self.data, self.config, self.device = data, config, device
+        self.model = built(kind, data, config, 0, torch.device(device))
+        torch.manual_seed(0)
+        self.batch = next(iter(Trainer(self.model, data, config, 0).batches))
+
+    def step(self, model, way=contextlib.nullcontext):
+        """The first call has no dropout, so that its losses and gradients can be compared."""
+        trainer = Trainer(model.eval(), self.data, self.config, 0)
         learned = sorted((name, p) for name, p in model.named_parameters() if p.requires_grad)
-        return [*terms.values(), *(p.grad for _, p in learned)]
 
-    return call
+        def call():
+            with way():
+                terms = trainer.step(self.batch)
+            model.train()
+            return [*terms.values(), *(p.grad for _, p in learned)]
 
+        return call
 
-def _contenders(model, config, batch, device):
-    """The experts run our own model, so that they have the same glue around their ops."""
-    ways = {
-        expert.EXPERT: expert.back_end,
-        expert.CORNERS: functools.partial(expert.cutting_corners, device),
-    }
-    rivals = {name: step_of(copy.deepcopy(model), config, batch, way) for name, way in ways.items()}
-    return {OURS: step_of(model, config, batch), **rivals}
+    def race(self, name, **others):
+        """The experts run our own model, so that they have the same glue around their ops."""
+        ways = {
+            OURS: contextlib.nullcontext,
+            expert.EXPERT: expert.back_end,
+            expert.CORNERS: functools.partial(expert.cutting_corners, self.device),
+        }
+        calls = {name: self.step(copy.deepcopy(self.model), way) for name, way in ways.items()}
+        for rival in (expert.EXPERT, expert.CORNERS) if self.device == "cuda" else ():
+            step = self.step(copy.deepcopy(self.model), ways[rival])
+            calls[rival + ROUNDED] = gpu_rivals.tf32()(step)
+        workload = Workload(name, calls | others, 3, self.products(), self.device)
+        if self.config.precision == "bf16":
+            workload.name, workload.tolerance = f"{name}, autocast", ROUNDED_TOLERANCE
+        return workload
 
+    def products(self):
+        found, model = [], copy.deepcopy(self.model).eval()
 
-def products(model, batch):
-    """The operations of a step's large matrix products, counted as in `workloads`."""
-    counts = {
-        "info_nce": lambda out, anchor, *_: 6 * len(anchor) * anchor.numel(),
-        "intent_attention": lambda out, x, prototypes: 14 * len(x) * prototypes.numel(),
-        "intent_aggregate": lambda out, graph, x, w, *_: (
-            (4 + 8 * out.requires_grad) * len(out) * w.numel()
-        ),
-    }
-    found = []
+        class Count(TorchDispatchMode):
+            def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+                out = func(*args, **(kwargs or {}))
+                found.append(PRODUCTS.get(func.name(), lambda *_: 0)(out, *args))
+                return out
 
-    def counted(op, *arguments, **settings):
-        found.append(counts[op.__name__](out := op(*arguments, **settings), *arguments))
-        return out
-
-    with mock.patch.dict(registry.wrappers, dict.fromkeys(counts, counted)):
-        model(*batch)
-    return sum(found)
+        with backends.using("native"), Count():
+            sum(model(*self.batch).values()).backward()
+        return sum(found)
 
 
 def torch_sparse_or_plain():
@@ -78,28 +88,18 @@ def torch_sparse_or_plain():
     return torch_sparse, "torch_sparse"
 
 
-def _dccf(device, graph):
-    torch.manual_seed(0)
-    config = DCCFConfig.paper()
-    task = DCCFTask(graphs.split(graph), config, 0, torch.device(device))
-    return task.model, config, next(task.batches())
+def _authors(kind, setup, sparse):
+    rival = kind(setup.data.train.to(setup.device), sparse)
+    rival.load_state_dict(setup.model.state_dict())
+    return setup.step(rival)
 
 
-def _authors(kind, model, graph, sparse, device):
-    rival = kind(graphs.interactions(graph).to(device), sparse)
-    rival.load_state_dict(model.state_dict())
-    return rival
-
-
-def dccf_step(device="cpu", graph="lightgcn_gowalla", paper_style=True):
-    model, config, batch = _dccf(device, graph)
-
-    calls = _contenders(model, config, batch, device)
+def dccf_step(device="cpu", graph="lightgcn_gowalla", paper_style=True, **changes):
+    setup = Setup(DCCF, graphs.split(graph), DCCFConfig.paper(**changes), device)
+    others = {}
     if paper_style:
-        calls["paper style"] = step_of(
-            _authors(AuthorsDCCF, model, graph, torch_sparse_or_plain()[0], device), config, batch
-        )
-    return Workload(f"DCCF step, paper preset, {graph}", calls, 3, products(model, batch), device)
+        others["paper style"] = _authors(AuthorsDCCF, setup, torch_sparse_or_plain()[0])
+    return setup.race(f"DCCF step, paper preset, {graph}", **others)
 
 
 class WithOurMask(AuthorsDCCF):
@@ -113,7 +113,7 @@ class WithOurContrast(WithOurMask):
 
 
 def migrated_step(device="cpu", graph="lightgcn_gowalla"):
-    model, config, batch = _dccf(device, graph)
+    setup = Setup(DCCF, graphs.split(graph), DCCFConfig.paper(), device)
     real, name = torch_sparse_or_plain()
     stages = {
         OURS: (WithOurContrast, stand_in),
@@ -121,21 +121,13 @@ def migrated_step(device="cpu", graph="lightgcn_gowalla"):
         "import alone": (AuthorsDCCF, stand_in),
         name: (AuthorsDCCF, real),
     }
-    calls = {
-        stage: step_of(_authors(kind, model, graph, sparse, device), config, batch)
-        for stage, (kind, sparse) in stages.items()
-    }
+    calls = {stage: _authors(kind, setup, sparse) for stage, (kind, sparse) in stages.items()}
     return Workload(
         "the authors' DCCF step, with import, mask and InfoNCE replaced", calls, None, device=device
     )
 
 
 def disco_step(device="cpu", **changes):
-    torch.manual_seed(0)
     config = DisCoConfig.paper(**changes)
-    task = DisCoTask(graphs.game_video(), config, 0, torch.device(device))
-    batch = next(task.batches())
-
-    calls = _contenders(task.model, config, batch, device)
-    name = f"DisCo step, paper preset, batch {config.batch_size}, K {config.intents}"
-    return Workload(name, calls, 3, products(task.model, batch), device)
+    setup = Setup(DisCo, graphs.game_video(), config, device)
+    return setup.race(f"DisCo step, paper preset, batch {config.batch_size}, K {config.intents}")

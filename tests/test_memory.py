@@ -7,7 +7,7 @@ import torch
 
 import disen_ops
 from disen_ops import Graph
-from disen_ops.api import resources
+from disen_ops.cli import host
 
 from .conftest import on_backend
 from .parity import variable
@@ -67,11 +67,11 @@ def test_no_score_matrix(backend):
 
 
 def test_freed_tables_are_kept_only_up_to_a_bound():
-    with resources.keeping_freed_memory() as bound_growth:
+    with host.keeping_freed_memory() as bound_growth:
         bound_growth()
-        start = resources._resident_bytes()
+        start = host._resident_bytes()
         for count, is_kept in ((8, True), (24, False)):
             tables = [torch.ones(2**22) for _ in range(count)]
             del tables
             bound_growth()
-            assert (resources._resident_bytes() - start > 2**26) == is_kept
+            assert (host._resident_bytes() - start > 2**26) == is_kept

@@ -13,7 +13,6 @@ from disen_ops.precision import loss_dtype
 _check = Checks("info_nce", anchor="B D", positive="B D", negatives="M D")
 
 
-@registry.wrappable
 def info_nce(
     anchor: Tensor,
     positive: Tensor,

@@ -14,7 +14,6 @@ from disen_ops.ops.checks import Checks
 _check = Checks("intent_aggregate", x="N D", w1="K D d", w2="K D d")
 
 
-@registry.wrappable
 def intent_aggregate(
     graph: Graph,
     x: Tensor,

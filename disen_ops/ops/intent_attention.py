@@ -12,7 +12,6 @@ _check = Checks("intent_attention", x="N D", prototypes="D K")
 _KEPT_ROWS = 48  # as in intent_attention.h
 
 
-@registry.wrappable
 def intent_attention(x: Tensor, prototypes: Tensor) -> Tensor:
     """Each node's expected intent prototype (DCCF, Eq. 7-8).
 

@@ -12,7 +12,6 @@ from disen_ops.ops.checks import Checks
 _check = Checks("masked_propagate", keys="N C", x="N D")
 
 
-@registry.wrappable
 def masked_propagate(graph: Graph, keys: Tensor, x: Tensor) -> Tensor:
     """The mean of each node's neighbours under a learned mask (DCCF, Eq. 10-12).
 

@@ -14,7 +14,6 @@ _check_intents = Checks("propagate", x="N K d", weight="E")
 _check_weighted_intents = Checks("propagate", x="N K d", weight="E K")
 
 
-@registry.wrappable
 def propagate(
     graph: Graph, x: Tensor, weight: Tensor | None = None, *, rows: Tensor | None = None
 ) -> Tensor:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,20 +16,6 @@ from disen_ops.ops.traced import Traced
 Function = Callable[..., Any]
 Gradients = tuple[Tensor | None, ...]
 Save = Callable[[Any, tuple[Any, ...], Any], None]
-P = ParamSpec("P")
-
-wrappers: dict[str, Callable[..., Tensor]] = {}
-"""By an op's name, what to call in its place, with the op and its arguments. See `sharding`."""
-
-
-def wrappable(op: Callable[P, Tensor]) -> Callable[P, Tensor]:
-    name = op.__name__
-
-    @functools.wraps(op)
-    def call(*args: P.args, **kwargs: P.kwargs) -> Tensor:
-        return wrappers[name](op, *args, **kwargs) if name in wrappers else op(*args, **kwargs)
-
-    return call
 
 
 def stand_in(graph: object) -> Callable[..., Tensor] | None:
