@@ -134,7 +134,7 @@ class FromLists(torch.overrides.TorchFunctionMode):
 def pretending():
     def on_cpu(self, device, *, own, init=randomness.Stream.__init__):
         init(self, torch.device("cpu"), own=own)
-        self.generators |= {"pretend": each for each in self.generators.values()}
+        self.generators["pretend"] = self.generators["cpu"]
 
     with mock.patch.object(randomness.Stream, "__init__", on_cpu), Factories(), FromLists():
         yield
