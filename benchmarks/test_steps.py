@@ -1,4 +1,5 @@
 import pytest
+
 from disen_ops.cli.host import keeping_freed_memory
 
 from . import steps
