@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from disen_ops import functional as functional
     from disen_ops import models as models
     from disen_ops import nn as nn
-    from disen_ops.api.fitting import fit as fit
-    from disen_ops.api.fitting import load as load
+    from disen_ops.api import fit as fit
+    from disen_ops.api import load as load
 
 __all__ = [
     "Graph",
@@ -47,9 +47,9 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"disen_ops.{name}")
     if name not in ("fit", "load"):
         raise AttributeError(f"module 'disen_ops' has no attribute {name!r}")
-    from disen_ops.api import fitting
+    from disen_ops import api
 
-    return getattr(fitting, name)
+    return getattr(api, name)
 
 
 def __dir__() -> list[str]:
