@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -112,23 +113,38 @@ class Trainer:
             getattr(self.model, "after_step", tuple)()
         return dict(zip(terms, losses, strict=True))
 
+    def _learn(
+        self, batches: Iterable[tuple[Any, ...]], done: int, on_step: Callable[[], None]
+    ) -> dict[str, Tensor]:
+        """Takes a step on each batch, after `done` earlier ones. Returns the terms' sums."""
+        sums: dict[str, Tensor] = {}
+        self.model.train()
+        for number, batch in enumerate(batches, done + 1):
+            with torch.enable_grad():
+                sums = {name: term + sums.get(name, 0) for name, term in self.step(batch).items()}
+            if not functional.runs_ahead(self.parameters[0]):
+                self._require_finite(sums)
+            decay = min(self.config.averaging, number / (number + 9))  # forgets the start
+            for average, parameter in zip(self.averages, self.parameters, strict=False):
+                average.lerp_(parameter.detach(), 1 - decay)
+            on_step()
+        self._require_finite(sums | {"parameters": sum(p.detach().sum() for p in self.parameters)})
+        self.model.eval()
+        return sums
+
+    def train_for(self, steps: int, *, is_warm: bool) -> None:
+        """Trains with no epochs and no validation, and leaves the averages in the model."""
+        epochs = itertools.chain.from_iterable(itertools.repeat(self.batches))
+        with self.stream.seeded(self.seed, 0, 2):
+            self._learn(itertools.islice(epochs, steps), 0, lambda: None)
+        for average, parameter in zip(self.averages, self.parameters, strict=False):
+            parameter.detach().copy_(average)
+
     def run_epoch(self, on_step: Callable[[], None] = lambda: None) -> Record:
         epoch, start, steps = len(self.history) + 1, time.perf_counter(), len(self.batches)
-        model, validation = self.model.train(), self.validation
-        sums: dict[str, Tensor] = {}
-        with self.stream.seeded(self.seed, epoch), torch.enable_grad():
-            for number, batch in enumerate(self.batches, (epoch - 1) * steps + 1):
-                sums = {name: term + sums.get(name, 0) for name, term in self.step(batch).items()}
-                if not functional.runs_ahead(self.parameters[0]):
-                    self._require_finite(epoch, sums)
-                decay = min(self.config.averaging, number / (number + 9))  # forgets the start
-                for average, parameter in zip(self.averages, self.parameters, strict=False):
-                    average.lerp_(parameter.detach(), 1 - decay)
-                on_step()
-            self._require_finite(
-                epoch, sums | {"parameters": sum(p.sum() for p in self.parameters)}
-            )
-            model.eval()
+        model, validation = self.model, self.validation
+        with self.stream.seeded(self.seed, epoch):
+            sums = self._learn(self.batches, (epoch - 1) * steps, on_step)
             with torch.no_grad(), self._averaged():
                 loss = {name: total.item() / steps for name, total in sums.items()}
                 figures = _plain(model.diagnostics(self.batches))
@@ -153,10 +169,10 @@ class Trainer:
             for parameter, own, _ in pairs:
                 parameter.data = own
 
-    def _require_finite(self, epoch: int, values: dict[str, Any]) -> None:
+    def _require_finite(self, values: dict[str, Any]) -> None:
         if broken := [name for name, value in values.items() if not math.isfinite(value.item())]:
             raise Diverged(
-                f"training stopped in epoch {epoch}: {', '.join(broken)} became non-finite"
+                f"training stopped in epoch {len(self.history) + 1}: {', '.join(broken)} became non-finite"
             )
 
     def keep_best(self) -> None:
