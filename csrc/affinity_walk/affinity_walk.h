@@ -33,7 +33,7 @@ struct AffinityWalkArgs {
   float* out;  // [heads, rows, rows]: T
 };
 
-// T @ z through thin products, with no matrix power.
+// T @ z through thin products, with no matrix power. Here z must be unit vectors.
 struct WalkMeanArgs {
   Walk walk;
   float* out;  // [rows, heads, width]

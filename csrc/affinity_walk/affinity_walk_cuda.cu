@@ -1,38 +1,47 @@
 // The affinity walk. The transition matrix is written a tile at a time, and its powers go to cuBLAS
 // through torch. T @ z needs no matrix: each step computes the affinities again.
 #include "affinity_walk/affinity_walk.h"
-#include "common/pairs.cuh"
+#include "common/sweep.cuh"
 
 namespace disen::gpu {
 
-// From differences: the Gram matrix would leave 1e-3 between equal rows.
-struct SquaredDifference {
-  __device__ float operator()(float sum, float a, float b) const { return sum + (a - b) * (a - b); }
-};
-
+// Distances come from float32 differences: the Gram matrix would leave 1e-3 between equal rows.
 struct Affinities {
+  static constexpr bool kSoftmax = false, kTotals = true, kAhead = false;
   Walk walk;
+  int64_t padded;
+  const float* columns;  // z as [heads, width, padded]
 
-  __device__ Cells<> operator()(Pairs pairs) const {
-    const Table z{walk.z, walk.rows, walk.heads, walk.width};
-    const Cells<> squares = pairs.scores<SquaredDifference>(z, z);
-    return pairs.map(walk.rows, walk.rows, [&](int64_t, int64_t, int i, int j) {
-      return expf(-(walk.squared ? squares.at[i][j] : sqrtf(squares.at[i][j])) *
-                  walk.inverse_temperature);
-    });
+  __device__ __forceinline__ Tile at(int64_t head, int64_t top, int64_t left) const {
+    Tile tile{};
+    const float* column = columns + head * walk.width * padded;
+#pragma unroll 2
+    for (int64_t k = 0; k < walk.width; ++k, column += padded) {
+      const PerColumn theirs(column + left);
+      unrolled<4>([&](int i) {
+        const float own = column[top + Tile::row(i)];
+        unrolled<8>([&](int j) { tile.at[i][j] += (own - theirs[j]) * (own - theirs[j]); });
+      });
+    }
+    const float scale = -walk.inverse_temperature * kLog2E;
+    if (!walk.squared) Tile::each([&](int i, int j) { tile.at[i][j] = quick_sqrt(tile.at[i][j]); });
+    Tile::each([&](int i, int j) { tile.at[i][j] = quick_exp2(tile.at[i][j] * scale); });
+    return tile;
+  }
+
+  template <class Pairs>
+  __device__ __forceinline__ Tile operator()(const Pairs& pairs) const {
+    return at(pairs.head, pairs.first_query, pairs.first_key);
   }
 };
 
-__global__ void __launch_bounds__(kThreads) affinity_kernel(Walk walk, float* out) {
-  unsigned index = blockIdx.x;
-  const int64_t rows = walk.rows, left = next_index(index, ceil_div(rows, kTile)) * kTile;
-  const int64_t top = next_index(index, ceil_div(rows, kTile)) * kTile;
-  const Pairs pairs{index, top, left};
-  const Cells<> cells = Affinities{walk}(pairs);
-  cells.each([&](int i, int j) {
-    if (pairs.query(i) >= rows || pairs.key(j) >= rows) return;
-    out[(pairs.head * rows + pairs.query(i)) * rows + pairs.key(j)] = cells.at[i][j];
+Affinities affinities_of(Context& context, const Walk& walk) {
+  const int64_t padded = round_up(walk.rows, kTile), stride = walk.heads * walk.width;
+  float* columns = scratch<float>(context, stride * padded);
+  for_each(context, stride * padded, [=] __device__(int64_t at) {
+    columns[at] = at % padded < walk.rows ? walk.z[at % padded * stride + at / padded] : 0.0f;
   });
+  return {walk, padded, columns};
 }
 
 void run(Context& context, const AffinityWalkArgs& args) {
@@ -40,11 +49,18 @@ void run(Context& context, const AffinityWalkArgs& args) {
   const int64_t rows = walk.rows, size = walk.heads * rows * rows, tiles = ceil_div(rows, kTile);
   if (size == 0) return;
   float* transition = scratch<float>(context, size);
-  launch(context, affinity_kernel, walk.heads * tiles * tiles, walk, transition);
+  const Affinities affinities = affinities_of(context, walk);
+  for_warps(context, walk.heads * tiles * tiles, [=] __device__(unsigned index) {
+    const int64_t left = next_index(index, tiles) * kTile, top = next_index(index, tiles) * kTile;
+    Output{transition + index * rows * rows, rows, rows, rows}.write(
+        affinities.at(index, top, left), top, left);
+  });
   for_groups(context, walk.heads * rows, Group{kWarp}, [=] __device__(int64_t row, Group group) {
     float *values = transition + row * rows, sum = 0;
+#pragma unroll 1
     for (int64_t at = group.lane(); at < rows; at += kWarp) sum += values[at];
     sum = group.sum(sum);
+#pragma unroll 1
     for (int64_t at = group.lane(); at < rows; at += kWarp) values[at] /= sum;
   });
   float* const spare[2] = {
@@ -61,21 +77,25 @@ void run(Context& context, const AffinityWalkArgs& args) {
 }
 
 void run(Context& context, const WalkMeanArgs& args) {
-  const Walk& walk = args.walk;
-  const int64_t count = walk.rows * walk.heads, size = count * walk.width;
-  float *between = scratch<float>(context, 2 * size), *degree = scratch<float>(context, count);
-  const float* from = walk.z;
+  const Walk walk = args.walk;
+  const Affinities affinities = affinities_of(context, walk);
+  const Laid values = lay_out(context, walk.z, {walk.rows}, walk.heads, walk.width, kValues);
+  Sums sums;
   for (int64_t step = 0; step < walk.steps; ++step) {
-    float* to = between + step % 2 * size;
-    mix(context,
-        {walk.rows, {from, walk.rows, walk.heads, walk.width}, to, step ? nullptr : degree},
-        Affinities{walk});
-    divide_rows(context, to, degree, count, walk.width);
-    from = to;
+    if (step) lay_out(context, args.out, walk.width, values);
+    sums = sweep<true>(context, {values, values}, affinities, step ? &sums : nullptr);
+    const float stay = step + 1 < walk.steps ? 0 : walk.alpha;
+    for_groups(context, walk.rows * walk.heads, Group::covering(walk.width),
+               [=] __device__(int64_t item, Group group) {
+                 const Sums::Query query = sums.of(item / walk.heads, item % walk.heads);
+                 const float degree = query.total();
+#pragma unroll 1
+                 for (int64_t column = group.lane(); column < walk.width; column += group.lanes) {
+                   const int64_t at = item * walk.width + column;
+                   args.out[at] = stay * walk.z[at] + (1 - stay) * (query.sum(column) / degree);
+                 }
+               });
   }
-  for_each(context, size, [=] __device__(int64_t at) {
-    args.out[at] = args.walk.alpha * args.walk.z[at] + (1 - args.walk.alpha) * from[at];
-  });
 }
 
 }  // namespace disen::gpu

@@ -77,6 +77,7 @@ const void* Call::checked(const Tensor& tensor, const char* name, const Shape& s
 Csr Call::csr(const Tensor& offsets, const Tensor& cols, int64_t columns) {
   const int64_t rows = offsets.numel() - 1, edges = cols.numel();
   require(rows >= 0 && columns >= 0, "a graph's offsets cannot be empty");
+  require(larger(larger(rows, columns), edges) <= INT32_MAX, "a graph's sizes must be below 2^31");
   const Csr graph{input<int64_t>(offsets, "offsets", {rows + 1}),
                   input<int32_t>(cols, "cols", {edges}), rows, columns, edges};
   require(!offsets.is_cpu() || (graph.offsets[0] == 0 && graph.offsets[rows] == edges),

@@ -36,21 +36,4 @@ const float* merge_repeats(Context& context, const Chosen& chosen, const float* 
   return merged;
 }
 
-void add_later_pieces(Context& context, const RowSums& job, const float* later) {
-  const int64_t stride = job.heads * job.width;
-  for_groups(context, job.chosen.rows.count, Group::covering(stride / 4),
-             [=] __device__(int64_t place, Group group) {
-               const Piece piece = Piece::first_of(job.graph, row_at(job.chosen.rows, place));
-               const int64_t end = job.graph.offsets[piece.row + 1];
-               for (int64_t column = group.lane(); piece.end < end && column < stride;
-                    column += group.lanes) {
-                 float sum = 0;
-                 for (int64_t window = piece.end / kPiece; window * kPiece < end; ++window) {
-                   sum += later[window * stride + column];
-                 }
-                 job.out[place * stride + column] += sum;
-               }
-             });
-}
-
 }  // namespace disen::gpu

@@ -3,7 +3,8 @@
 //
 // A group of lanes, sized to the width, takes a row, with 16-byte loads where they are aligned. A
 // hub is cut at multiples of kPiece edges; other groups take its later pieces, which are then added
-// in order. Nothing depends on a value that the host would have to wait for.
+// in order. Gathers go in batches with no branch between them, so that their latencies overlap.
+// Nothing depends on a value that the host would have to wait for.
 #pragma once
 
 #include "common/csr.h"
@@ -19,7 +20,7 @@ struct Chosen {
   const int64_t* order;  // the selection's places, sorted by row
   const int32_t* first;  // for each of the graph's rows, where its places begin in `order`; or -1
 
-  __device__ int64_t find(int64_t row) const { return first ? first[row] : row; }
+  __device__ int find(int row) const { return first ? first[row] : row; }
 };
 
 inline Chosen all_rows(const Csr& graph) { return {{nullptr, graph.rows}, nullptr, nullptr}; }
@@ -52,105 +53,99 @@ struct Piece {
   }
 };
 
+DISEN_SHARED int64_t windows_of(const Csr& graph) {
+  return graph.edges > kPiece ? ceil_div(graph.edges, kPiece) : 0;
+}
+
+// Whether a row has later pieces.
+__device__ inline bool is_hub(const Csr& graph, int64_t row) {
+  return graph.offsets[row + 1] - graph.offsets[row] > kPiece;
+}
+
+// Where a piece's result goes: to its row's place in `out`, or to its window in `later`.
+struct Sink {
+  float *out, *later;
+  int64_t stride;
+
+  Sink(Context& context, const Csr& graph, float* out, int64_t stride)
+      : out(out), later(scratch<float>(context, windows_of(graph) * stride)), stride(stride) {
+    require_narrow(stride);
+  }
+
+  __device__ float* at(int64_t place) const {
+    return place < 0 ? later + ~place * stride : out + place * stride;
+  }
+
+  // One column's sum over all of a row's pieces.
+  __device__ float whole(const Csr& graph, int64_t row, int64_t place, int64_t column) const {
+    const int64_t first = Piece::first_of(graph, row).end, end = graph.offsets[row + 1];
+    float sum = 0;
+#pragma unroll 4
+    for (unsigned window = first / kPiece; first < end && window * kPiece < end; ++window)
+      sum += later[window * stride + column];
+    return out[place * stride + column] + sum;
+  }
+};
+
+// body(piece, place, group) for each piece of the chosen rows. A later piece's place is ~window.
+template <class Body>
+void for_pieces(Context& context, const Csr& graph, const Chosen& chosen, Group lanes, Body body) {
+  const int64_t windows = windows_of(graph);  // they come first, as they are the longest
+  for_groups(context, windows + chosen.rows.count, lanes,
+             [=] __device__(int64_t item, Group group) {
+               const int64_t place = item < windows ? ~item : item - windows;
+               const Piece piece = place < 0 ? Piece::in_window(graph, item)
+                                             : Piece::first_of(graph, row_at(chosen.rows, place));
+               if (place >= 0 || (piece.begin < piece.end && chosen.find(piece.row) >= 0))
+                 body(piece, place, group);
+             });
+}
+
 // An edge's part in a sum: weight times a row of the table. A negative row is skipped.
 struct Term {
-  int64_t row;
+  int row;
   float weight;
 };
 
-struct RowSums {
-  Csr graph;
-  Chosen chosen;
-  int64_t heads, width;
-  const float* table;  // [any, heads, width]; null for ones
-  float* out;          // [chosen rows, heads, width]
-  bool add = false;    // on top of what out holds
-};
-
-inline bool can_pack(int64_t width, const void* a, const void* b) {
-  return width % 4 == 0 &&
-         (reinterpret_cast<uintptr_t>(a) | reinterpret_cast<uintptr_t>(b)) % 16 == 0;
-}
-
+// sum + the piece's term_of(edge, col), for V columns of a table that starts at those columns.
 template <int V, class TermOf>
-void sum_pieces(Context& context, const RowSums& job, TermOf term_of, float* later,
-                int64_t windows) {
-  const int64_t stride = job.heads * job.width;
-  // Windows come first: they are the longest.
-  for_groups(context, windows + job.chosen.rows.count, Group::covering(stride / V),
-             [=] __device__(int64_t item, Group group) {
-               const int64_t place = item - windows;
-               const Piece piece = place < 0
-                                       ? Piece::in_window(job.graph, item)
-                                       : Piece::first_of(job.graph, row_at(job.chosen.rows, place));
-               if (place < 0 && (piece.begin == piece.end || job.chosen.find(piece.row) < 0))
-                 return;
-               float* out = place < 0 ? later + item * stride : job.out + place * stride;
-               for (int64_t column = group.lane() * V; column < stride; column += group.lanes * V) {
-                 const int64_t head = job.heads == 1 ? 0 : column / job.width;
-                 Pack<V> sum = job.add && place >= 0 ? load<V>(out + column) : Pack<V>{};
-#pragma unroll 4
-                 for (int64_t edge = piece.begin; edge < piece.end; ++edge) {
-                   const Term term = term_of(piece.row, edge, job.graph.cols[edge], head);
-                   if (term.row < 0) continue;
-                   const Pack<V> values =
-                       job.table ? load<V>(job.table + term.row * stride + column) : Pack<V>{{1}};
-                   for (int v = 0; v < V; ++v) sum.at[v] += term.weight * values.at[v];
-                 }
-                 *reinterpret_cast<Pack<V>*>(out + column) = sum;
-               }
-             });
+__device__ __forceinline__ Pack<V> gather(const Csr& graph, const Piece& piece, const float* table,
+                                          int stride, TermOf term_of, Pack<V> sum = {}) {
+  constexpr int kInFlight = 4;
+#pragma unroll 1
+  for (unsigned first = piece.begin, end = piece.end; first < end; first += kInFlight) {
+    const int last = end - 1 - first;
+    Term terms[kInFlight];
+    Pack<V> values[kInFlight];
+    unrolled<kInFlight>([&](int i) {  // past the end, the last edge is read again and then skipped
+      const unsigned edge = first + (i < last ? i : last);
+      terms[i] = term_of(edge, graph.cols[edge]);
+    });
+    unrolled<kInFlight>([&](int i) {
+      values[i] = terms[i].row < 0 ? Pack<V>{} : load<V>(row_of(table, terms[i].row, stride));
+    });
+    unrolled<kInFlight>([&](int i) {
+      if (i > last || terms[i].row < 0) return;
+      unrolled<V>([&](int v) { sum.at[v] += terms[i].weight * values[i].at[v]; });
+    });
+  }
+  return sum;
 }
 
-void add_later_pieces(Context& context, const RowSums& job, const float* later);
-
-// out[place][head] = sum over the row's edges of term_of(row, edge, col, head).
-template <class TermOf>
-void sum_rows(Context& context, const RowSums& job, TermOf term_of) {
-  const int64_t windows = job.graph.edges > kPiece ? ceil_div(job.graph.edges, kPiece) : 0;
-  float* later = scratch<float>(context, windows * job.heads * job.width);
-  can_pack(job.width, job.table, job.out) ? sum_pieces<4>(context, job, term_of, later, windows)
-                                          : sum_pieces<1>(context, job, term_of, later, windows);
-  if (windows) add_later_pieces(context, job, later);
-}
-
-struct EdgeDots {
-  Csr graph;
-  Chosen chosen;
-  int64_t heads, width;
-  const float* own;    // [any, heads, width], at chosen.find(row)
-  const float* table;  // [columns, heads, width]
-  float* out;          // [edges, heads]; 0 for a row that is not chosen
-};
-
-template <int V, class Finish>
-void dot_pieces(Context& context, const EdgeDots& job, Finish finish) {
-  const int64_t windows = ceil_div(job.graph.edges, kPiece), stride = job.heads * job.width;
-  for_groups(context, (windows + job.graph.rows) * job.heads, Group::covering(job.width / V),
-             [=] __device__(int64_t task, Group group) {
-               const int64_t item = task / job.heads, head = task % job.heads;
-               const Piece piece = item < windows ? Piece::in_window(job.graph, item)
-                                                  : Piece::first_of(job.graph, item - windows);
-               const int64_t mine = job.chosen.find(piece.row), end = mine < 0 ? 0 : job.width;
-               for (int64_t edge = piece.begin; edge < piece.end; ++edge) {
-                 float sum = 0;
-                 for (int64_t column = group.lane() * V; column < end; column += group.lanes * V) {
-                   const int64_t at = head * job.width + column;
-                   const Pack<V> a = load<V>(job.own + mine * stride + at);
-                   const Pack<V> b = load<V>(job.table + job.graph.cols[edge] * stride + at);
-                   for (int v = 0; v < V; ++v) sum += a.at[v] * b.at[v];
-                 }
-                 sum = group.sum(sum);
-                 if (group.lane() == 0) job.out[edge * job.heads + head] = finish(piece.row, sum);
-               }
-             });
-}
-
-// out[edge][head] = finish(row, own[row][head] . table[col][head])
-template <class Finish>
-void edge_dots(Context& context, const EdgeDots& job, Finish finish) {
-  can_pack(job.width, job.own, job.table) ? dot_pieces<4>(context, job, finish)
-                                          : dot_pieces<1>(context, job, finish);
+// each(edge, own . table[col]) for the piece's edges in order, on every lane of the group.
+template <int V, class Each>
+__device__ __forceinline__ void edge_dots(const Csr& graph, const Piece& piece, Group group,
+                                          const float* own, const float* table, int stride,
+                                          int width, Each each) {
+#pragma unroll 1
+  for (unsigned first = piece.begin, end = piece.end; first < end; first += 4) {
+    int cols[4];
+    unrolled<4>([&](int i) { cols[i] = first + i < end ? graph.cols[first + i] : -1; });
+    const Pack<4> dots = group.dots<V>(own, table, cols, stride, width);
+    unrolled<4>([&](int i) {
+      if (cols[i] >= 0) each(first + i, dots.at[i]);
+    });
+  }
 }
 
 }  // namespace disen::gpu

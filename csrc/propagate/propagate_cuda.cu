@@ -1,37 +1,107 @@
 // The sparse product, and the same on the transpose for its backward pass. With a selection, that
 // pass reads every edge's column, but gathers only from the rows that were selected.
-#include "common/sparse.cuh"
-#include "propagate/propagate.h"
+#include "propagate/propagate.cuh"
 
 namespace disen::gpu {
 
+struct RowSums {
+  Csr graph;
+  Chosen chosen;
+  int64_t heads, width;
+  const float* table;  // [any, heads, width]
+  float* out;          // [chosen rows, heads, width]
+  bool add;            // on top of what out holds
+};
+
+template <int V, class TermOf>
+void sum_pieces(Context& context, const RowSums& job, const Sink& sink, TermOf term_of) {
+  for_pieces(context, job.graph, job.chosen, Group::covering(sink.stride / V),
+             [=] __device__(const Piece& piece, int64_t place, Group group) {
+               for (int64_t column = group.lane() * V; column < sink.stride;
+                    column += group.lanes * V) {
+                 const unsigned head = job.heads == 1 ? 0 : column / job.width;
+                 float* out = sink.at(place) + column;
+                 store<V>(out, gather<V>(
+                                   job.graph, piece, job.table + column, sink.stride,
+                                   [&](unsigned edge, int col) { return term_of(edge, col, head); },
+                                   job.add && place >= 0 ? load<V>(out) : Pack<V>{}));
+               }
+             });
+}
+
+void add_later_pieces(Context& context, const RowSums& job, const Sink& sink) {
+  for_groups(context, job.chosen.rows.count, Group::covering(sink.stride / 4),
+             [=] __device__(int64_t place, Group group) {
+               const int64_t row = row_at(job.chosen.rows, place);
+               if (!is_hub(job.graph, row)) return;
+#pragma unroll 1
+               for (int64_t column = group.lane(); column < sink.stride; column += group.lanes) {
+                 sink.at(place)[column] = sink.whole(job.graph, row, place, column);
+               }
+             });
+}
+
+// out[place][head] = sum over the row's edges of term_of(edge, col, head).
+template <class TermOf>
+void sum_rows(Context& context, const RowSums& job, TermOf term_of) {
+  const Sink sink(context, job.graph, job.out, job.heads * job.width);
+  can_pack(job.width, job.table, job.out) ? sum_pieces<4>(context, job, sink, term_of)
+                                          : sum_pieces<1>(context, job, sink, term_of);
+  if (windows_of(job.graph)) add_later_pieces(context, job, sink);
+}
+
 void run(Context& context, const PropagateArgs& args) {
   const Chosen chosen = choose(context, args.graph, args.rows);
-  sum_rows(context, {args.graph, chosen, args.heads, args.width, args.x, args.out},
-           [=] __device__(int64_t, int64_t edge, int64_t col, int64_t head) {
-             return Term{col, args.weight[edge * args.heads + head]};
+  sum_rows(context, {args.graph, chosen, args.heads, args.width, args.x, args.out, false},
+           [=] __device__(unsigned edge, int col, unsigned head) {
+             return Term{col, *row_of(args.weight + head, edge, args.heads)};
            });
 }
 
+void pull_back(Context& context, const PropagateBackwardArgs& args, const Chosen& chosen,
+               bool add) {
+  const Csr& graph = args.graph.transposed;
+  const float* weight = args.transposed_weight ? args.transposed_weight : args.weight;
+  const int32_t* order = args.transposed_weight ? nullptr : args.graph.order;
+  sum_rows(context, {graph, all_rows(graph), args.heads, args.width, args.grad, args.grad_x, add},
+           [=] __device__(unsigned edge, int col, unsigned head) {
+             return Term{chosen.find(col),
+                         *row_of(weight + head, order ? order[edge] : edge, args.heads)};
+           });
+}
+
+template <int V>
+void weight_gradient(Context& context, const PropagateBackwardArgs& args, const Chosen& chosen) {
+  const Csr graph = args.graph.forward;
+  require_narrow(args.heads * args.width);
+  // A group has up to a warp's worth of heads side by side.
+  const Group part = Group::covering(args.width / V),
+              lanes = Group::covering(args.heads * part.lanes);
+  for_pieces(context, graph, all_rows(graph), lanes,
+             [=] __device__(const Piece& piece, int64_t, Group group) {
+               const int64_t place = chosen.find(piece.row), stride = args.heads * args.width;
+               for (int64_t head = group.lane() / part.lanes; head < args.heads;
+                    head += group.lanes / part.lanes) {
+                 const int64_t start = head * args.width;
+                 edge_dots<V>(graph, piece, part, args.grad + larger(place, 0) * stride + start,
+                              args.x + start, stride, place < 0 ? 0 : args.width,
+                              [&](unsigned edge, float dot) {
+                                if (part.lane() == 0)
+                                  args.grad_weight[edge * args.heads + head] = dot;
+                              });
+               }
+             });
+}
+
 void run(Context& context, const PropagateBackwardArgs& args) {
-  const Pattern& graph = args.graph;
-  const Chosen chosen = choose(context, graph.forward, args.rows);
-  const float* grad = merge_repeats(context, chosen, args.grad, args.heads * args.width);
+  const Chosen chosen = choose(context, args.graph.forward, args.rows);
+  PropagateBackwardArgs merged = args;
+  merged.grad = merge_repeats(context, chosen, args.grad, args.heads * args.width);
   if (args.grad_weight) {
-    edge_dots(context,
-              {graph.forward, chosen, args.heads, args.width, grad, args.x, args.grad_weight},
-              [] __device__(int64_t, float dot) { return dot; });
+    (can_pack(args.width, merged.grad, args.x) ? weight_gradient<4>
+                                               : weight_gradient<1>)(context, merged, chosen);
   }
-  if (!args.grad_x) return;
-  sum_rows(
-      context,
-      {graph.transposed, all_rows(graph.transposed), args.heads, args.width, grad, args.grad_x},
-      [=] __device__(int64_t, int64_t edge, int64_t col, int64_t head) {
-        return Term{chosen.find(col),
-                    args.transposed_weight
-                        ? args.transposed_weight[edge * args.heads + head]
-                        : args.weight[args.graph.order[edge] * args.heads + head]};
-      });
+  if (args.grad_x) pull_back(context, merged, chosen, false);
 }
 
 }  // namespace disen::gpu

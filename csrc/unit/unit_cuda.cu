@@ -1,6 +1,5 @@
 // Row normalisation: a group of lanes a row, and one pass over memory.
-#include "common/device.cuh"
-#include "unit/unit.h"
+#include "unit/unit.cuh"
 
 namespace disen::gpu {
 
@@ -19,12 +18,10 @@ void run(Context& context, const UnitArgs& args) {
 void run(Context& context, const UnitBackwardArgs& args) {
   for_groups(context, args.rows, Group::covering(args.width),
              [=] __device__(int64_t row, Group group) {
-               const float* unit = args.unit + row * args.width;
-               float* grad = args.grad + row * args.width;
-               const float radial = group.dot(grad, unit, args.width);
-               for (int64_t at = group.lane(); at < args.width; at += group.lanes) {
-                 grad[at] = (grad[at] - unit[at] * radial) * args.inverse_norm[row];
-               }
+               if (args.count && row >= *args.count) return;
+               const int64_t at = row * args.width;
+               unit_backward_row(group, args.grad + at, args.unit + at, args.inverse_norm[row],
+                                 args.width);
              });
 }
 

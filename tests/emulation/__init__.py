@@ -26,7 +26,7 @@ FLAGS += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]  # as a 
 def build(csrc=CSRC):
     """The library for a tree of sources, from the cache if they are unchanged."""
     compiler = os.environ.get("CXX", "c++")
-    files = [*sorted(csrc.glob("*/*.cu")), csrc / "backend.cpp", HERE / "emulation.cpp"]
+    files = [*sorted(csrc.glob("*/*.cu")), csrc / "backend.cpp", *sorted(HERE.glob("*.cpp"))]
     headers = sorted([*csrc.rglob("*.h"), *csrc.rglob("*.cuh"), *HERE.glob("*.h")])
     shared = str([compiler, FLAGS]).encode() + b"".join(header.read_bytes() for header in headers)
 

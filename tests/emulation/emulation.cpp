@@ -1,8 +1,9 @@
 // Runs a CUDA grid on one host thread, with a fibre for each CUDA thread.
 //
-// A fibre runs until a barrier or a shuffle stops it, so a missing barrier meets the widest skew
-// that a GPU could produce. Blocks and threads go in a new order on every launch, and shared memory
-// starts as NaNs. A barrier or a shuffle that not all of its threads reach is an error.
+// A warp runs until a barrier stops it, and a fibre until it must meet its warp, so a missing
+// barrier meets the widest skew that a GPU could produce. Blocks, warps and lanes go in a new order
+// on every launch, and shared memory starts as NaNs. A barrier or a warp's instruction that not all
+// of its threads reach is an error.
 #include "emulation.h"
 
 #include <setjmp.h>
@@ -15,6 +16,7 @@
 #include <numeric>
 #include <random>
 #include <stdexcept>
+#include <utility>
 #include <vector>
 
 Index threadIdx, blockIdx;
@@ -24,18 +26,18 @@ namespace {
 constexpr unsigned kMaxThreads = 1024, kMaxBlocks = 0x7fffffff, kWarp = 32;
 constexpr size_t kMaxShared = 48 << 10, kStack = 64 << 10;
 
-enum class State { kReady, kAtBarrier, kAtShuffle, kDone };
+enum class State { kReady, kAtBarrier, kAtMeeting, kDone };
 
 struct Fibre {
   State state;
   unsigned mask;
-  int offset;
-  uint64_t sent, received;
+  Serve serve;
   jmp_buf resume;  // cheaper than swapcontext, which makes a system call
   std::unique_ptr<char[]> stack;
 };
 
 Fibre fibres[kMaxThreads];
+void* brought[kMaxThreads];  // to a meeting
 jmp_buf scheduler;
 const std::function<void()>* body;
 const char* fault;
@@ -74,13 +76,17 @@ void run_block(const std::vector<unsigned>& order) {
   };
   while (!fault && !all_are(State::kDone)) {
     bool moved = false;
-    for (unsigned thread : order) {
-      while (fibres[thread].state == State::kReady && !fault) resume(thread), moved = true;
+    for (auto warp = order.begin(); warp != order.end(); warp += kWarp) {
+      for (bool again = true; std::exchange(again, false);) {
+        for (auto thread = warp; thread != warp + kWarp && !fault; ++thread) {
+          if (fibres[*thread].state == State::kReady) resume(*thread), again = moved = true;
+        }
+      }
     }
     if (all_are(State::kAtBarrier)) {
       for (unsigned thread : order) fibres[thread].state = State::kReady;
     } else if (!moved) {
-      fault = "a barrier or a shuffle was not reached by all of its threads";
+      fault = "a barrier or a warp's instruction was not reached by all of its threads";
     }
   }
 }
@@ -89,24 +95,57 @@ void run_block(const std::vector<unsigned>& order) {
 
 void __syncthreads() { pause_as(State::kAtBarrier); }
 
-uint64_t exchange_bits(unsigned mask, uint64_t bits, int offset) {
-  const unsigned own = threadIdx.x % kWarp;
-  Fibre *warp = fibres + (threadIdx.x - own), &fibre = warp[own];
-  if (!(mask >> own & mask >> (own ^ offset) & 1))
-    fault = "a shuffle involves a lane outside its mask";
-  fibre.state = State::kAtShuffle, fibre.mask = mask, fibre.offset = offset, fibre.sent = bits;
+void meet(unsigned mask, Serve serve, void* own) {
+  const unsigned lane = threadIdx.x % kWarp, first = threadIdx.x - lane;
+  Fibre *warp = fibres + first, &fibre = warp[lane];
+  if (!(mask >> lane & 1)) fault = "a lane is outside its own mask";
+  fibre.state = State::kAtMeeting, fibre.mask = mask, fibre.serve = serve;
+  brought[threadIdx.x] = own;
   for (unsigned rest = mask; rest; rest &= rest - 1) {
     const Fibre& other = warp[__builtin_ctz(rest)];
-    if (other.state == State::kAtShuffle && other.mask == mask) continue;
-    pause_as(State::kAtShuffle);
-    return fibre.received;
+    if (other.state != State::kAtMeeting || other.mask != mask || other.serve != serve) {
+      return pause_as(State::kAtMeeting);
+    }
   }
-  for (unsigned rest = mask; rest; rest &= rest - 1) {  // the last to arrive serves them all
-    const int lane = __builtin_ctz(rest);
-    warp[lane].received = warp[lane ^ warp[lane].offset].sent;
-    warp[lane].state = State::kReady;
+  serve(brought + first, mask);  // the last to arrive serves them all
+  for (unsigned rest = mask; rest; rest &= rest - 1)
+    warp[__builtin_ctz(rest)].state = State::kReady;
+}
+
+void __syncwarp(unsigned mask) {
+  meet(mask, [](void* const*, unsigned) {}, nullptr);
+}
+
+unsigned __ballot_sync(unsigned mask, bool vote) {
+  unsigned bits = unsigned{vote} << threadIdx.x % kWarp;
+  const Serve serve = [](void* const* lanes, unsigned mask) {
+    unsigned all = 0;
+    const auto of = [&](unsigned rest) {
+      return static_cast<unsigned*>(lanes[__builtin_ctz(rest)]);
+    };
+    for (unsigned rest = mask; rest; rest &= rest - 1) all |= *of(rest);
+    for (unsigned rest = mask; rest; rest &= rest - 1) *of(rest) = all;
+  };
+  meet(mask, serve, &bits);
+  return bits;
+}
+
+uint32_t shuffle(unsigned mask, uint32_t bits, unsigned source) {
+  struct Parcel {
+    uint32_t sent, source, received;
+  } own{bits, source};
+  if (source >= kWarp || !(mask >> source & 1)) {
+    fault = "a shuffle reads a lane outside its mask";
+    pause_as(State::kAtMeeting);
   }
-  return fibre.received;
+  const Serve serve = [](void* const* lanes, unsigned mask) {
+    for (; mask; mask &= mask - 1) {
+      Parcel& parcel = *static_cast<Parcel*>(lanes[__builtin_ctz(mask)]);
+      parcel.received = static_cast<Parcel*>(lanes[parcel.source])->sent;
+    }
+  };
+  meet(mask, serve, &own);
+  return own.received;
 }
 
 void* shared_memory(const void* key, size_t bytes) {
@@ -121,7 +160,8 @@ void run_grid(unsigned blocks, unsigned threads, const std::function<void()>& ke
   static std::mutex one_at_a_time;
   static std::mt19937 random;
   const std::lock_guard lock(one_at_a_time);
-  if (threads < 1 || threads > kMaxThreads || blocks < 1 || blocks > kMaxBlocks) {
+  if (threads < 1 || threads % kWarp || threads > kMaxThreads || blocks < 1 ||
+      blocks > kMaxBlocks) {
     throw std::runtime_error("emulated CUDA: invalid launch configuration");
   }
   auto shuffled = [](unsigned count) {
@@ -131,7 +171,10 @@ void run_grid(unsigned blocks, unsigned threads, const std::function<void()>& ke
     return order;
   };
   body = &kernel, fault = nullptr;
-  const std::vector<unsigned> order = shuffled(threads);
+  std::vector<unsigned> order;
+  for (unsigned warp : shuffled(threads / kWarp)) {
+    for (unsigned lane : shuffled(kWarp)) order.push_back(warp * kWarp + lane);
+  }
   for (unsigned block : shuffled(blocks)) {
     blockIdx.x = block;
     for (unsigned thread : order) fibres[thread].state = State::kReady;

@@ -12,10 +12,11 @@
 
 #define __global__
 #define __device__
+#define __host__
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __ffs __builtin_ffs
-#define __ffsll __builtin_ffsll
+#define __popc __builtin_popcount
 
 struct Index {
   unsigned x;
@@ -23,17 +24,37 @@ struct Index {
 extern Index threadIdx, blockIdx;
 
 void __syncthreads();
-uint64_t exchange_bits(unsigned mask, uint64_t bits, int offset);
+void __syncwarp(unsigned mask);
+unsigned __ballot_sync(unsigned mask, bool vote);
+uint32_t shuffle(unsigned mask, uint32_t bits, unsigned source);
+
+// Waits until all the lanes of `mask` have come for the same `serve`, which then runs once, with
+// each lane's `own` at that lane's index.
+using Serve = void (*)(void* const* lanes, unsigned mask);
+void meet(unsigned mask, Serve serve, void* own);
+
 void* shared_memory(const void* key, size_t bytes);
 void run_grid(unsigned blocks, unsigned threads, const std::function<void()>& kernel);
 
+template <class To, class From>
+To same_bits(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+inline uint32_t __float_as_uint(float value) { return same_bits<uint32_t>(value); }
+inline float __uint_as_float(uint32_t bits) { return same_bits<float>(bits); }
+
+template <class T>
+T __shfl_sync(unsigned mask, T value, int source) {
+  return same_bits<T>(shuffle(mask, same_bits<uint32_t>(value), source));
+}
+
 template <class T>
 T __shfl_xor_sync(unsigned mask, T value, int offset) {
-  uint64_t bits = 0;
-  memcpy(&bits, &value, sizeof value);
-  bits = exchange_bits(mask, bits, offset);
-  memcpy(&value, &bits, sizeof value);
-  return value;
+  return __shfl_sync(mask, value, threadIdx.x % 32 ^ offset);
 }
 
 namespace disen::gpu {
