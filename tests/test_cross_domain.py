@@ -2,13 +2,15 @@ import pandas as pd
 import pytest
 import torch
 
-from disen_ops.api.tasks import DisCoTask
-from disen_ops.data.loading import load_domains
+from disen_ops.data.loading import load_data, load_domains
 from disen_ops.data.options import DataOptions
+from disen_ops.data.problem import graphs_of
 from disen_ops.data.split import DataError
+from disen_ops.data.summary import describe
+from disen_ops.data.synthetic import planted_split, tastes
 from disen_ops.evaluation.twins import twin_rows
 from disen_ops.graph import Graph
-from disen_ops.models import DisCoConfig
+from disen_ops.models import DisCo, DisCoConfig
 
 
 def write_cdrib(root, held_out_item=9):
@@ -34,11 +36,10 @@ def frame(users, prefix):
     )
 
 
-def task_for(data):
+def model_and_batches(data):
     torch.manual_seed(0)
-    return DisCoTask(
-        data, DisCoConfig(dim=8, batch_size=64, batches_per_epoch=5), 0, torch.device("cpu")
-    )
+    model = DisCo(*graphs_of(data), DisCoConfig(dim=8, batch_size=64, batches_per_epoch=5))
+    return model, list(model.batches(*graphs_of(data)))
 
 
 @pytest.mark.parametrize("both_given", [False, True])
@@ -47,7 +48,7 @@ def test_equal_ids_above_the_overlap_are_two_people(tmp_path, both_given):
     game, video = data.domains
     assert set(game.user_ids) & set(video.user_ids) == set("012345")
     assert (game.user_ids[6:], video.user_ids[6:]) == (["game:6", "game:7"], ["video:6", "video:7"])
-    assert task_for(data).model.overlap.tolist() == [[user, user] for user in range(4)]
+    assert model_and_batches(data)[0].overlap.tolist() == [[user, user] for user in range(4)]
     assert not data.direction(0).seen().degrees()[6:].any()
 
 
@@ -59,16 +60,16 @@ def test_cold_users_reach_no_graph_sampler_or_decoder(tmp_path, layout):
         else (frame(range(40), "a"), frame(range(10, 60), "b"))
     )
     data = load_domains(*sources)
-    task = task_for(data)
+    model, batches = model_and_batches(data)
     for side, domain in enumerate(data.domains):
         cold = (domain.valid.degrees() + domain.test.degrees()).nonzero()[:, 0]
         assert len(cold)
-        assert not task.model.domains[side].adjacency.graph.degrees()[cold].any()
-        assert not torch.isin(task.model.overlap[:, side], cold).any()  # the decoders' only users
-        for batch in (step[side] for step in task.batches()):
+        assert not model.domains[side].adjacency.graph.degrees()[cold].any()
+        assert not torch.isin(model.overlap[:, side], cold).any()  # the decoders' only users
+        for batch in (step[side] for step in batches):
             assert not torch.isin(torch.cat([batch.users, batch.contrast_users]), cold).any()
             users, items = (
-                torch.cat([batch.users, task.model.overlap[batch.pairs, side]]),
+                torch.cat([batch.users, model.overlap[batch.pairs, side]]),
                 torch.cat([batch.items, batch.pair_items]),
             )
             is_edge = domain.train.to_torch().to_dense()[users[:, None], items]
@@ -78,8 +79,8 @@ def test_cold_users_reach_no_graph_sampler_or_decoder(tmp_path, layout):
 
 def test_training_does_not_depend_on_what_is_held_out(tmp_path):
     def losses(item):
-        task = task_for(load_domains(write_cdrib(tmp_path, item)))
-        return [task.model(*batch) for batch in task.batches()]
+        model, batches = model_and_batches(load_domains(write_cdrib(tmp_path, item)))
+        return [model(*batch) for batch in batches]
 
     torch.testing.assert_close(losses(9), losses(3), rtol=0, atol=0)
 
@@ -120,3 +121,31 @@ def test_twins():
     target = Graph.from_edges([0, 1, 2], [1, 1, 0], (5, 2))  # target 1 is source 0; 0 has one user
     held_out = Graph.from_edges([3, 3, 4, 4], [0, 1, 0, 1], (5, 2))
     assert twin_rows(source, target, held_out).tolist() == [False, True, False, False]
+
+
+def test_a_cdrib_folder_alone_is_two_domains(tmp_path):
+    folder = write_cdrib(tmp_path)
+    assert [domain.name for domain in load_data(folder).domains] == ["game", "video"]
+    assert load_data(folder, domains=1).name == "game_video"
+    with pytest.raises(DataError, match="takes one domain"):
+        load_data(folder, folder, domains=1)
+    with pytest.raises(DataError, match="needs two domains"):
+        load_data(frame(range(9), "a"), domains=2)
+
+
+def test_two_folders_of_splits(tmp_path):
+    tables = {name: frame(range(30), name) for name in "ab"}
+    for name, table in tables.items():
+        (tmp_path / name).mkdir()
+        table[::2].to_csv(tmp_path / name / "train.csv")
+        table[1::2].to_csv(tmp_path / name / "test.csv")
+    folders, whole = load_data(tmp_path / "a", tmp_path / "b"), load_data(*tables.values())
+    assert folders.summary()["fingerprint"] == whole.summary()["fingerprint"]
+
+
+@pytest.mark.parametrize("are_the_same_people", [True, False])
+def test_unrelated_domains_are_told(are_the_same_people):
+    a = planted_split("a", tastes(300, 8, 0), 200, 4000, 8, seed=2)
+    b = planted_split("b", tastes(300, 8, 0 if are_the_same_people else 1), 200, 4000, 8, seed=3)
+    told = "\n".join(describe(load_data(a, b).summary()))
+    assert ("tell nothing" in told) != are_the_same_people

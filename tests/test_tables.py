@@ -85,9 +85,9 @@ SAVED = {
 
 @pytest.mark.parametrize("way", SAVED)
 def test_gives_the_clean_result(read, way):
-    split = read(SAVED[way])
-    assert named(split) == EXPECTED
-    assert split.fingerprint() == read(text()).fingerprint()
+    assert named(read(SAVED[way])) == EXPECTED
+    one, other = (read(content, split="random") for content in (SAVED[way], text()))
+    assert one.fingerprint() == other.fingerprint()
 
 
 @pytest.mark.parametrize(
@@ -210,7 +210,7 @@ def test_columns_by_name_or_position(read):
         ('user,item\n1,"2\n3,4"\n5,6\n', {}, "unmatched quote"),
         ("user,item\n1.23457E+17,4\n", {}, "rounded by a spreadsheet"),
         ("user,item\n" + "1,a, b\n" * 5 + "1,c\n", {}, "put quotes around"),
-        (b"PK\x03\x04rest", {}, "save the table as CSV"),
+        (b"PK\x03\x04rest", {}, "damaged zip"),
         (gzip.compress(text().encode())[:-20], {}, "damaged gzip"),
         ('{"user": 1, "item": 2}\n{"user": \n', {}, "Malformed JSON"),
         (
@@ -271,12 +271,13 @@ def test_split_by_time(read):
 
 
 def test_random_split_is_seeded_and_leaves_everyone_something(read, tmp_path):
-    split = read(text(GRID + [(f"lone{n}", 0, 1, 1) for n in range(30)]), test_share=0.4)
+    options = {"split": "random", "test_share": 0.4}
+    split = read(text(GRID + [(f"lone{n}", 0, 1, 1) for n in range(30)]), **options)
     assert split.train.degrees().min() >= 1
     assert split.seen().num_edges == split.summary()["interactions"] == 330
     assert 90 < split.test.num_edges < 150
     again, other = (
-        load_split(tmp_path / "events.csv", DataOptions(test_share=0.4), seed) for seed in (0, 1)
+        load_split(tmp_path / "events.csv", DataOptions(**options), seed) for seed in (0, 1)
     )
     assert split.fingerprint() == again.fingerprint() != other.fingerprint()
 

@@ -2,12 +2,18 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from disen_ops.data.folders import part_files
 from disen_ops.data.research import read_research
-from disen_ops.data.split import CrossSplit, DataError, Split, subset
+from disen_ops.data.split import PARTS, CrossSplit, DataError, Split, subset
+from disen_ops.graph import Graph
+
+_JUDGED_USERS = 3000
 
 
 def cdrib_sibling(folder: Path) -> Path | None:
@@ -15,7 +21,10 @@ def cdrib_sibling(folder: Path) -> Path | None:
     folder = folder.resolve()
     first, _, second = folder.name.partition("_")
     sibling = folder.parent / f"{second}_{first}"
-    return sibling if folder.is_dir() and sibling.is_dir() and sibling != folder else None
+    is_pair = sibling != folder and all(
+        f.is_dir() and "train" in part_files(f) for f in (folder, sibling)
+    )
+    return sibling if is_pair else None
 
 
 def read_cdrib(folder: Path) -> CrossSplit:
@@ -29,7 +38,10 @@ def read_cdrib(folder: Path) -> CrossSplit:
             f"DisCo needs two domains: give two files, or a folder <a>_<b> with <b>_<a> beside it;"
             f" {folder} is neither"
         )
-    domains = [read_research(f, f.name.partition("_")[0]) for f in (folder.resolve(), sibling)]
+    domains = [
+        dataclasses.replace(read_research(f), name=f.name.partition("_")[0])
+        for f in (folder.resolve(), sibling)
+    ]
     held_out = [(d.valid.degrees() + d.test.degrees()).nonzero()[:, 0] for d in domains]
     if not all(map(len, held_out)):
         raise DataError(f"{folder} and {sibling} both need held-out users, which mark the overlap")
@@ -58,7 +70,7 @@ def cold_start_split(a: Split, b: Split, *, seed: int, cold_share: float = 0.2) 
         raise DataError(f"the share of cold users must be between 0 and 1, not {cold_share}")
     if a.name == b.name:
         a, b = (dataclasses.replace(d, name=f"{d.name}_{s}") for d, s in ((a, "a"), (b, "b")))
-    graphs = a.seen(), b.seen()
+    graphs = _pooled(a), _pooled(b)
     numbers = {user: number for number, user in enumerate(b.user_ids)}
     pairs = [(number, numbers[user]) for number, user in enumerate(a.user_ids) if user in numbers]
     shared = torch.tensor(pairs, dtype=torch.int64).view(-1, 2)
@@ -75,6 +87,12 @@ def cold_start_split(a: Split, b: Split, *, seed: int, cold_share: float = 0.2) 
     each = min(max(1, round(cold_share * len(active) / 2)), (len(active) - 1) // 2)
     cold = active[torch.randperm(len(active), generator=generator)[: 2 * each]].view(2, each, 2)
     protocol = {"split": f"cold start: {cold_share:.0%} of shared users, seed {seed}"}
+    notes, judged = [], active[:: -(-len(active) // _JUDGED_USERS)]
+    if _agreement(*(graph.select(judged[:, side]) for side, graph in enumerate(graphs))) < 3:
+        notes.append(
+            f"the shared users' tastes in {a.name} tell nothing of those in {b.name}; check that"
+            " equal ids are the same people"
+        )
 
     def held_out(side: int, domain: Split) -> Split:
         graph = graphs[side]
@@ -90,10 +108,47 @@ def cold_start_split(a: Split, b: Split, *, seed: int, cold_share: float = 0.2) 
             test,
             domain.user_ids,
             domain.item_ids,
-            domain.protocol | protocol,
+            domain.protocol
+            | protocol
+            | ({"notes": [*domain.protocol.get("notes", []), *notes]} if side and notes else {}),
         )
 
     return CrossSplit((held_out(0, a), held_out(1, b)), shared)
+
+
+def _pooled(domain: Split) -> Graph:
+    """All parts' edges, with their weights. A pair that is in several parts has its first one's."""
+    parts = [domain.part(part) for part in PARTS]
+    rows, cols = (torch.cat(ids) for ids in zip(*(part.edges() for part in parts), strict=True))
+    graph, slots = Graph.with_slots(rows, cols, domain.train.shape)
+    weight = torch.empty_like(graph.weight)
+    for part, own in reversed(
+        [*zip(parts, slots.split([p.num_edges for p in parts]), strict=True)]
+    ):
+        weight[own] = part.weight
+    return graph.with_weight(weight)
+
+
+def _agreement(a: Graph, b: Graph) -> float:
+    """Whether users who are alike in one domain are alike in the other, in standard errors.
+
+    It is Mantel's statistic on their cosines, less what their activity and popular items explain.
+    """
+
+    def likeness(graph: Graph) -> Any:
+        rows = graph.binary().to_scipy()
+        common = (rows @ rows.T).toarray()
+        norms = np.sqrt(common.diagonal())
+        cosines = common / norms / norms[:, None]
+        np.fill_diagonal(cosines, 0)
+        means = cosines.sum(1) / (len(cosines) - 1)
+        cosines += means.mean() - means - means[:, None]
+        np.fill_diagonal(cosines, 0)
+        return cosines
+
+    one, other = likeness(a), likeness(b)
+    spread = np.sqrt(2 * (one**2).mean() * (other**2).sum())
+    return float((one * other).sum() / spread) if spread > 1e-6 else 0.0
 
 
 def _random_half(among: Tensor, generator: torch.Generator) -> Tensor:

@@ -2,7 +2,6 @@
 
 import decimal
 import numbers
-import uuid
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,11 +14,11 @@ def spelled(values: Any) -> list[str]:
         values = values.tolist()
     if isinstance(values, str | bytes) or not isinstance(values, Iterable):
         values = [values]
-    return [value.strip(" ") if type(value) is str else _spelled(value) for value in values]
+    return [value.strip() if type(value) is str else _spelled(value) for value in values]
 
 
 def _spelled(value: Any) -> str:
-    if type(value) is int or isinstance(value, uuid.UUID):
+    if type(value) is int:
         return str(value)
     if hasattr(value, "as_py"):
         value = value.as_py()
@@ -30,4 +29,4 @@ def _spelled(value: Any) -> str:
     is_number = isinstance(value, numbers.Real | decimal.Decimal) and not isinstance(value, bool)
     if is_number and value == value and abs(value) < float("inf") and value == int(value):
         value = int(value)
-    return str(value).strip(" ")
+    return str(value).strip()

@@ -4,9 +4,16 @@ import codecs
 import dataclasses
 import math
 import numbers
+import re
+from collections.abc import Iterable
 from typing import Any, Literal, get_args, get_origin
 
 from disen_ops.data.errors import DataError
+from disen_ops.data.ids import spelled
+
+COLUMN_OPTIONS = *(f"{role}_column" for role in ("user", "item", "rating", "weight")), "where"
+SPLIT_OPTIONS = "split", "valid_share", "test_share", "time_column", "time_format"
+FILE_OPTIONS = "delimiter", "header", "multiline", "layout", "encoding", "sheet"
 
 
 class _Usual(float):
@@ -32,6 +39,12 @@ class DataOptions:
     weight_column: str | None = _option("A column of weights, 0 or more; a pair's weights add.")
     time_format: str | None = _option("How times are written, such as %d/%m/%Y.")
     encoding: str | None = _option("The text's encoding, if not UTF-8, UTF-16 or cp1252.")
+    delimiter: str | None = _option("What divides the fields: a character, ::, tab or space.")
+    header: Literal["yes", "no"] | None = _option("Whether the first row names the columns.")
+    multiline: Literal["yes", "no"] | None = _option("Whether a quoted value may span lines.")
+    ids: Literal["text", "numbers"] | None = _option(
+        "Take ids as they are written, even NULL and 7.0; or take 7.0 for 7."
+    )
     sheet: str | None = _option("The workbook's sheet, by name.")
     layout: Literal["table", "lists"] | None = _option(
         "Whether a line of text is one interaction, or a user and all its items."
@@ -65,6 +78,12 @@ class DataOptions:
             )
         if bad := [condition for condition in self.where if "=" not in condition[1:]]:
             raise DataError(f"--where takes COLUMN=VALUE or COLUMN!=VALUE, not {bad[0]!r}")
+        if self.delimiter is not None and not re.fullmatch(
+            r'[^"\r\n]|::|tab|\\t|space', self.delimiter
+        ):
+            raise DataError(
+                f"--delimiter must be a character, ::, tab or space, not {self.delimiter!r}"
+            )
         try:
             "".encode(codecs.lookup(self.encoding or "utf-8").name)
         except LookupError:
@@ -87,10 +106,35 @@ class DataOptions:
         chosen: str | None = getattr(self, f"{role}_column")
         return chosen
 
-    def roles(self) -> list[str]:
-        """The columns that are read: a time or a rating only where it is used."""
-        timed = self.split not in (None, "random")
-        return ["user", "item"] + ["rating"] * (self.min_rating is not None) + ["time"] * timed
+    def separator(self) -> str | None:
+        """`delimiter` as it stands in the text."""
+        return {"tab": "\t", "\\t": "\t", "space": " "}.get(self.delimiter or "", self.delimiter)
+
+    def conditions(self) -> list[tuple[str, bool, str]]:
+        """Each of `where` as its column, whether the value is wanted, and the value."""
+        sides = (condition.partition("=") for condition in self.where)
+        return [
+            (left.removesuffix("!").strip(), not left.endswith("!"), spelled(right)[0])
+            for left, _, right in sides
+        ]
+
+    def uses(self, role: str) -> bool:
+        """Whether the "rating" or the "time" is read, if there is one."""
+        if role == "rating":
+            return self.min_rating is not None or self.dislikes == "drop"
+        is_asked = self.split or self.time_column or self.time_format
+        return self.split != "random" and bool(is_asked or any(self.shares()))
+
+    def refuse(self, names: Iterable[str], source: str) -> None:
+        """Raises if any of these options is given. Those that only turn a default off may be."""
+        given = self.changed()
+        given.pop("dislikes", None)
+        if self.split == "random":
+            given = {
+                k: v for k, v in given.items() if k not in ("split", "time_column", "time_format")
+            }
+        if refused := [name for name in names if name in given]:
+            raise DataError(f"{flag(refused[0])} does not apply to {source}")
 
 
 def _plain(value: Any, annotation: Any, name: str) -> Any:

@@ -5,8 +5,7 @@ The allow-list maps each name to an inert stand-in, so that not even scipy or nu
 
 import pickle
 import re
-from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 from disen_ops.data.split import DataError
 
 Ids = NDArray[np.integer[Any]]
+Entries = tuple[Ids, Ids, NDArray[Any] | None, tuple[int, int]]
 
 
 class _Recorded:
@@ -100,31 +100,32 @@ class _Unpickler(pickle.Unpickler):
         )
 
 
-def read_pickle(path: Path) -> tuple[Ids, Ids, tuple[int, int]]:
-    """The users and items of a pickled matrix or (2, n) array, and its shape or (0, 0)."""
-    with path.open("rb") as file:
-        try:
-            return _edges(_Unpickler(file, encoding="latin1").load())
-        except DataError as error:
-            raise DataError(f"cannot read {path}: {error}") from None
-        except Exception as error:  # a damaged pickle can raise anything
-            raise DataError(
-                f"cannot read {path}: it is damaged or not a pickle ({error!r})"
-            ) from None
+def read_pickle(file: IO[bytes], where: str) -> Entries:
+    """The users, items, values and shape of a matrix; or of a (2, n) array, None and (0, 0)."""
+    try:
+        return _entries(_Unpickler(file, encoding="latin1").load())
+    except DataError as error:
+        raise DataError(f"cannot read {where}: {error}") from None
+    except Exception as error:  # a damaged pickle can raise anything
+        raise DataError(f"cannot read {where}: it is damaged or not a pickle ({error!r})") from None
 
 
-def _edges(content: Any) -> tuple[Ids, Ids, tuple[int, int]]:
+def _entries(content: Any) -> Entries:
     if isinstance(content, _Coo):
         height, width = map(int, content.state.get("_shape") or content.state["shape"])
         users, items = content.ends()
-        stored = _Array.read(content.state["data"])[: len(users)] != 0
-        users, items = users[stored], items[stored]
+        values = _Array.read(content.state["data"])[: len(users)]
+        if not users.shape == items.shape == values.shape == (len(users),):
+            raise DataError("its matrix has parts of different lengths")
         if len(users) and (users.max() >= height or items.max() >= width):
             raise DataError(f"its matrix has entries outside its shape, {height} x {width}")
     elif isinstance(content, _Array) and content.read().ndim == 2 and len(content.read()) == 2:
-        (users, items), height, width = content.read(), 0, 0
+        (users, items), values, height, width = content.read(), None, 0, 0
     else:
         raise DataError("it holds neither a sparse matrix nor a (2, n) array of ids")
     if users.dtype.kind not in "iu" or items.dtype.kind not in "iu":
         raise DataError(f"its ids are {users.dtype}, not integers")
-    return users.astype(np.int64), items.astype(np.int64), (height, width)
+    users, items = users.astype(np.int64), items.astype(np.int64)
+    if (lowest := min(users.min(initial=0), items.min(initial=0))) < 0:
+        raise DataError(f"its ids must be 0 or more, but reach {lowest}")
+    return users, items, values, (height, width)
