@@ -10,6 +10,7 @@
 #include "inter_domain_loss/inter_domain_loss.h"
 #include "masked_propagate/masked_propagate.h"
 #include "propagate/propagate.h"
+#include "softmax_loss/softmax_loss.h"
 #include "topk/topk.h"
 #include "unit/unit.h"
 
@@ -25,6 +26,7 @@
   X(IntentAggregateArgs)         \
   X(IntentAggregateBackwardArgs) \
   X(ContrastArgs)                \
+  X(SoftmaxLossArgs)             \
   X(AffinityWalkArgs)            \
   X(WalkMeanArgs)                \
   X(InterDomainArgs)             \

@@ -3,6 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from disen_ops import startup
+
+if startup.is_command():  # OpenMP reads its variables when torch loads
+    startup.prepare()
+
 from disen_ops import reference
 from disen_ops.graph import Graph
 from disen_ops.ops.affinity_walk import affinity_walk
@@ -13,6 +18,7 @@ from disen_ops.ops.inter_domain_loss import inter_domain_loss
 from disen_ops.ops.intra_domain_loss import intra_domain_loss
 from disen_ops.ops.masked_propagate import masked_propagate
 from disen_ops.ops.propagate import propagate
+from disen_ops.ops.softmax_loss import softmax_loss
 from disen_ops.ops.topk import topk
 
 if TYPE_CHECKING:
@@ -34,6 +40,7 @@ __all__ = [
     "masked_propagate",
     "propagate",
     "reference",
+    "softmax_loss",
     "topk",
 ]
 

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from disen_ops import transforms
+from disen_ops import randomness, transforms
 from disen_ops.graph import Graph
 from disen_ops.precision import full_precision, summing_dtype
 
@@ -137,6 +137,54 @@ def info_nce_with(
     if reduction == "none":
         return losses
     return losses.sum() / rows if reduction == "mean" else losses.sum()
+
+
+def shuffles(
+    interactions: Graph, negatives: int | None, generator: torch.Generator | None
+) -> tuple[Tensor | None, Tensor | None, int]:
+    """The orders in which `softmax_loss` deals users and items, and the number of its groups."""
+    device, items = interactions.device, interactions.shape[1]
+    groups = 1 if negatives is None else int((2 * items + negatives) // (2 * negatives))
+    if groups <= 1:
+        return None, None, 1
+    generator = generator or randomness.generator(device)
+    user_order, item_order = (
+        torch.randperm(size, device=device)
+        if generator is None
+        else torch.randperm(size, generator=generator, device=generator.device).to(device)
+        for size in interactions.shape
+    )
+    return user_order, item_order, groups
+
+
+@full_precision(loss=True)
+def softmax_loss(
+    interactions: Graph,
+    users: Tensor,
+    items: Tensor,
+    *,
+    temperature: float,
+    user_weight: Tensor | None = None,
+    item_bias: Tensor | None = None,
+    negatives: int | None = None,
+    generator: torch.Generator | None = None,
+) -> Tensor:
+    (heads, tails), weight = interactions.edges(), interactions.weight.to(users.dtype)
+    totals = weight.new_zeros(users.shape[0]).index_add(0, heads, weight)
+    absent = totals == 0
+    scores = unit(users.masked_fill(absent[:, None], 0)) @ unit(items).T / temperature
+    scores = scores if item_bias is None else scores + item_bias
+    gains = torch.zeros_like(totals).index_add(0, heads, weight * scores[heads, tails])
+    user_order, item_order, groups = shuffles(interactions, negatives, generator)
+    if user_order is not None and item_order is not None:
+        user_place = ((~absent)[user_order].cumsum(dim=0) - 1)[user_order.argsort()]
+        apart = user_place[:, None] % groups != item_order.argsort() % groups
+        scores = scores.masked_fill(apart, -torch.inf)
+    losses = scores.logsumexp(dim=1) - gains / totals.masked_fill(absent, 1)
+    share = (torch.ones_like(totals) if user_weight is None else user_weight).masked_fill(absent, 0)
+    whole = share.sum()
+    total = (share * losses.masked_fill(absent, 0)).sum()
+    return total / whole.masked_fill(whole == 0, torch.inf)
 
 
 @full_precision()

@@ -96,6 +96,14 @@ def all_samples(*, large: bool = False) -> dict[str, Arguments]:
             "exclude": seen,
         },
         "unit": {"v": variable(nodes, wide)},
+        "softmax_loss": {
+            "interactions": graph.select(torch.arange(size(53, 2048), device="cpu")),
+            "users": variable(size(53, 2048), wide),
+            "items": variable(nodes, wide),
+            "temperature": 0.2,
+            "user_weight": constant(size(53, 2048)).abs().requires_grad_(),
+            "item_bias": variable(nodes),
+        },
     }
     if large:  # their backward passes are torch's on every back end
         for op, name in (("affinity_walk", "z"), ("topk", "queries"), ("topk", "items")):
@@ -111,6 +119,10 @@ def variants(op: str) -> list[Arguments]:
         "propagate": [{"weight": None}, {"rows": rows}],
         "intent_aggregate": [{"rows": rows}],
         "info_nce": [{"count": count}, {"count": count, "reduction": "none", **cold}],
+        "softmax_loss": [
+            {"negatives": 10, "generator": torch.Generator().manual_seed(2)},
+            {"user_weight": None, "item_bias": None, **cold},
+        ],
         "inter_domain_loss": [cold],
     }
     return changes.get(op, [])
@@ -128,6 +140,8 @@ def converted(
     def convert(value: Any) -> Any:
         if isinstance(value, Graph):
             return value.to(device)
+        if isinstance(value, torch.Generator):
+            return value.clone_state()
         if not isinstance(value, Tensor):
             return value
         copy = value.detach().to(device, dtype if value.is_floating_point() else None, copy=True)

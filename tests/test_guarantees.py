@@ -14,7 +14,7 @@ from disen_ops.selfcheck import all_samples, converted, outcome, samples
 
 from .parity import assert_parity, run
 
-LOSSES = {"info_nce", "intra_domain_loss", "inter_domain_loss"}
+LOSSES = {"info_nce", "intra_domain_loss", "inter_domain_loss", "softmax_loss"}
 
 
 @pytest.fixture(params=list(samples()))
@@ -203,7 +203,7 @@ def test_bad_arguments_name_the_op_and_the_argument(op, arguments):
     for name, value in arguments.items():
         if torch.is_tensor(value):
             wrong = [value.long(), value[None, None], value.tolist(), None]
-            wrong = wrong[:-1] if name == "weight" else wrong
+            wrong = wrong[:-1] if name in ("weight", "user_weight", "item_bias") else wrong
         elif isinstance(value, Graph):
             wrong = [torch.eye(53), Graph.from_edges([], [], (53, 7)), value.to("meta")]
         else:

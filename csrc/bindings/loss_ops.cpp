@@ -117,8 +117,56 @@ std::tuple<Tensor, Tensor, Tensor> inter_domain_loss(Tensor decoded, Tensor targ
   return {call.total(loss), grad, grad_prior};
 }
 
+// A permutation's range is checked on the CPU alone, where that needs no wait.
+const int64_t* order_of(Call& call, const Optional& order, const char* name, int64_t size) {
+  if (!order) return nullptr;
+  const int64_t* ids = call.input<int64_t>(*order, name, {size});
+  std::vector<bool> seen(order->is_cpu() ? size : 0);
+  for (size_t place = 0; place < seen.size(); ++place) {
+    const int64_t id = ids[place];
+    if (id < 0 || id >= size || seen[id]) call.fail(name + std::string(" must be a permutation"));
+    seen[id] = true;
+  }
+  return ids;
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> softmax_loss(
+    Tensor users, Tensor items, Optional user_weight, Optional item_bias, Tensor weight,
+    Tensor t_weight, Tensor offsets, Tensor cols, Tensor t_offsets, Tensor t_cols,
+    Optional user_order, Optional item_order, int64_t groups, double temperature, bool bf16,
+    bool want_grad) {
+  Call call("softmax_loss", users);
+  const Csr graph = call.csr(offsets, cols, t_offsets.numel() - 1);
+  const Csr transposed = call.csr(t_offsets, t_cols, graph.rows);
+  const int64_t height = graph.rows, count = graph.columns,
+                width = call.shape(users, "users", 2)[1];
+  call.require(graph.edges == transposed.edges,
+               "a graph and its transpose must have the same edges");
+  call.require(width > 0, "vectors cannot be empty");
+  call.require(groups >= 1 && groups <= larger(count, 1), "every group needs an item");
+  const Tensor loss = call.empty({}), grad_users = call.empty({height, width}, want_grad);
+  const Tensor grad_items = call.empty({count, width}, want_grad);
+  const Tensor grad_weight = call.empty({height}, want_grad && user_weight);
+  const Tensor grad_bias = call.empty({count}, want_grad && item_bias);
+  call.run(SoftmaxLossArgs{
+      graph, transposed, call.input(weight, "weight", {graph.edges}),
+      call.input(t_weight, "t_weight", {graph.edges}), width, groups,
+      order_of(call, user_order, "user_order", height),
+      order_of(call, item_order, "item_order", count), call.inverse_temperature(temperature),
+      call.input(users, "users", {height, width}), call.input(items, "items", {count, width}),
+      user_weight ? call.input(*user_weight, "user_weight", {height}) : nullptr,
+      item_bias ? call.input(*item_bias, "item_bias", {count}) : nullptr, data(loss),
+      data(grad_users), data(grad_items), data(grad_weight), data(grad_bias), bf16});
+  return {loss, grad_users, grad_items, grad_weight, grad_bias};
+}
+
 }  // namespace
 
+DISEN_OP(softmax_loss,
+         "(Tensor users, Tensor items, Tensor? user_weight, Tensor? item_bias, Tensor weight, "
+         "Tensor t_weight, Tensor offsets, Tensor cols, Tensor t_offsets, Tensor t_cols, "
+         "Tensor? user_order, Tensor? item_order, SymInt groups, float temperature, bool bf16, "
+         "bool want_grad) -> (Tensor, Tensor, Tensor, Tensor, Tensor)")
 DISEN_OP(info_nce,
          "(Tensor anchor, Tensor positive, Tensor? negatives, float temperature, str reduction, "
          "bool bf16, bool want_grad, bool want_negative, Tensor? count=None) -> (Tensor, Tensor, "

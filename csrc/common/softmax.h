@@ -51,16 +51,53 @@ class HeadKeys {
   Keys first_;
 };
 
+// What a panel does to its scores: nothing; or, with Shifted, what Offsets asks for.
+struct Unshifted {
+  DISEN_INLINE Vec operator()(int64_t, int, Vec score) const { return score; }
+  DISEN_INLINE static Vec in_range(Vec score) { return score; }
+};
+
+struct Shifted {
+  const float* bias;
+  float unit;
+  Ints own;  // the key that each lane of the first vector leaves out
+
+  DISEN_INLINE Vec operator()(int64_t key, int v, Vec score) const {
+    const Vec shifted = score + bias[key] * unit;
+    return own == static_cast<int32_t>(key - v * kLanes) ? splat(-__builtin_inff()) : shifted;
+  }
+  DISEN_INLINE static Vec in_range(Vec score) { return at_least(splat(-127.0f), score); }
+};
+
+// Changes to a block's scores.
+struct Offsets {
+  const float* bias = nullptr;  // [keys], added to them. The largest must be 0
+  int64_t own = -1;             // if 0 or more, query i leaves out key own + i
+
+  // body(shift) for the chunk and the panel that start here, whose scores are times `unit`.
+  template <class Body>
+  DISEN_INLINE void apply(int64_t first, int lane, float unit, Body body) const {
+    static constexpr float kNone[kKeyChunk] = {};
+    const int64_t diagonal = own + lane - first;
+    const bool meets = own >= 0 && diagonal > -kPanel && diagonal < kKeyChunk;
+    if (!bias && !meets) return body(Unshifted{});
+    Shifted shift{bias ? bias + first : kNone, unit, {}};
+    for (int i = 0; i < kLanes; ++i) shift.own[i] = (meets ? diagonal : kKeyChunk) + i;
+    body(shift);
+  }
+};
+
 // The arrays below are [n, kStride], and each pointer is to one panel of lanes within them.
 
 // scores[j] = keys[j] . queries, and top rises to the largest of them.
-template <int kStride = kBlock>
-void score_panel(Keys keys, const float* queries, float* scores, float* top) {
+template <int kStride = kBlock, class Shift = Unshifted>
+void score_panel(Keys keys, const float* queries, float* scores, float* top, Shift shift = {}) {
   Panel high;
   DISEN_UNROLL
   for (int v = 0; v < kPanelVectors; ++v) high[v] = load(top + v * kLanes);
   product(keys.count, keys.width, keys.by_key(), {queries, kStride},
           [&](int64_t key, int v, Vec score) DISEN_LAMBDA {
+            score = shift(key, v, score);
             store(scores + key * kStride + v * kLanes, score);
             high[v] = at_least(score, high[v]);
           });
@@ -88,12 +125,13 @@ void exponentiate_panel(int64_t count, const float* scores, const float* top, fl
 }
 
 // weights[j] = 2^(keys[j] . queries), added to total, for scores within kLargestBoundedScale.
-template <int kStride = kBlock>
-void bounded_panel(Keys keys, const float* queries, float* weights, float* total) {
+template <int kStride = kBlock, class Shift = Unshifted>
+void bounded_panel(Keys keys, const float* queries, float* weights, float* total,
+                   Shift shift = {}) {
   Panel sum = {};
   product(keys.count, keys.width, keys.by_key(), {queries, kStride},
           [&](int64_t key, int v, Vec score) DISEN_LAMBDA {
-            const Vec weight = exp2_in_range(score);
+            const Vec weight = exp2_in_range(shift.in_range(shift(key, v, score)));
             store(weights + key * kStride + v * kLanes, weight);
             sum[v] += weight;
           });
@@ -139,6 +177,7 @@ struct Sweep {
   float* mean;     // [width, kBlock], each query's softmax-weighted mean key; or null
   float* weights;  // [kKeyChunk, kBlock]; with `tops`, [keys, kBlock], and all are kept
   float* tops;     // [chunks, kBlock], the maximum that each chunk's weights are under; or null
+  Offsets offsets = {};
 };
 
 // The softmax of `count` queries over all keys, at 2^(scale * score). `cosines` promises scores
@@ -158,10 +197,14 @@ inline Normaliser sweep(Keys keys, int64_t count, float scale, bool cosines, con
       float* weights = work.weights + (work.tops ? first * kBlock : 0) + lane;
       float *top = norm.top + lane, *total = norm.total + lane;
       if (bounded) {
-        bounded_panel(chunk, work.queries + lane, weights, total);
+        work.offsets.apply(first, lane, scale, [&](auto shift) {
+          bounded_panel(chunk, work.queries + lane, weights, total, shift);
+        });
       } else {
         __builtin_memcpy(carry, top, sizeof carry);
-        score_panel(chunk, work.queries + lane, weights, top);
+        work.offsets.apply(first, lane, 1, [&](auto shift) {
+          score_panel(chunk, work.queries + lane, weights, top, shift);
+        });
         for (int at = 0; at < kPanel; at += kLanes) {
           store(carry + at, exp2((load(carry + at) - load(top + at)) * scale));
           store(total + at, load(total + at) * load(carry + at));
@@ -176,6 +219,16 @@ inline Normaliser sweep(Keys keys, int64_t count, float scale, bool cosines, con
   if (work.mean) divide_by_totals(work.mean, keys.width, count, norm.total);
   return norm;
 }
+
+// A swept block's part in the keys' gradient.
+struct Push {
+  const float* anchors;  // [count, width]
+  int64_t count;
+  const float* pull;      // [count]
+  float* scaled;          // room for kBlock padded rows at a spread stride
+  float* grad;            // [keys, padded] += probabilities.T @ (pull * anchors)
+  float* mass = nullptr;  // [keys] += probabilities.T @ pull
+};
 
 // body(head, first row, rows) for a worker's share of `heads` x `rows` queries. Shares are cut
 // at panels, so that small batches still divide evenly.

@@ -51,7 +51,7 @@ struct Cosines {
 Sums softmax(Context& context, const Laid& queries, const Laid& keys, float inverse_temperature,
              bool exact) {
   const Sweep job{queries, keys, score_scale(inverse_temperature)};
-  return exact ? sweep<true>(context, job, Cosines{}) : sweep<false>(context, job, Cosines{});
+  return sweep(context, job, Cosines{}, exact);
 }
 
 }  // namespace disen::gpu

@@ -267,6 +267,11 @@ Sums sweep(Context& context, const Sweep& job, const Weigh& weigh, const Sums* r
   return out;
 }
 
+template <class Weigh>
+Sums sweep(Context& context, const Sweep& job, const Weigh& weigh, bool exact) {
+  return exact ? sweep<true>(context, job, weigh) : sweep<false>(context, job, weigh);
+}
+
 // The softmax of cosine / temperature, with the keys as values if they have that role.
 Sums softmax(Context& context, const Laid& queries, const Laid& keys, float inverse_temperature,
              bool exact);

@@ -11,29 +11,39 @@ namespace disen::DISEN_BACKEND {
 
 class PairedKeys {
  public:
-  PairedKeys(Context& context, const HeadKeys& keys, int64_t heads)
-      : count_(keys[0].count),
-        width_(keys[0].width),
+  // At a lower temperature, a cosine's rounding would also change its weight by a tenth.
+  static bool suits(bool bf16, float inverse_temperature) {
+    return bf16 && inverse_temperature * kLog2E <= kLargestBoundedScale && DotPairs::runs_here();
+  }
+
+  static int64_t floats(int64_t count, int64_t width) {
+    return round_up(count, kKeyChunk) / 2 * width + count * ceil_div(width, 2);
+  }
+
+  // A view of that much memory, which `pair` fills.
+  PairedKeys(Keys keys, float* memory)
+      : keys_(keys),
+        count_(keys.count),
+        width_(keys.width),
         half_(ceil_div(width_, 2)),
-        chunks_(ceil_div(count_, kKeyChunk)),
-        by_key_(scratch<float>(context, heads * count_ * half_)),
-        by_column_(scratch<float>(context, heads * chunks_ * kHalfChunk * width_)) {
-    for_rows(context, heads * chunks_, kKeyChunk * width_, [&](int64_t task) {
-      const int64_t head = task / chunks_, first = task % chunks_ * kKeyChunk;
-      const Keys chunk = keys[head].slice(first, kKeyChunk);
-      const int64_t depth = ceil_div(chunk.count, 2);
-      for (int64_t key = 0; key < chunk.count; ++key) {
-        const float* row = chunk.data + key * chunk.stride;
-        pair_halves(row, width_, 1, by_key_ + (head * count_ + first + key) * half_);
-        if (key >= depth) continue;
-        pair_up(row, row + depth * chunk.stride, width_, key + depth < chunk.count ? width_ : 0,
-                by_column_ + (task * kHalfChunk + key) * width_);
-      }
-    });
+        by_column_(memory),
+        by_key_(memory + round_up(count_, kKeyChunk) / 2 * width_) {}
+
+  // Pairs up the chunk that starts at `first`.
+  void pair(int64_t first) const {
+    const Keys chunk = keys_.slice(first, kKeyChunk);
+    const int64_t depth = ceil_div(chunk.count, 2);
+    for (int64_t key = 0; key < chunk.count; ++key) {
+      const float* row = chunk.data + key * chunk.stride;
+      pair_halves(row, width_, 1, by_key_ + (first + key) * half_);
+      if (key >= depth) continue;
+      pair_up(row, row + depth * chunk.stride, width_, key + depth < chunk.count ? width_ : 0,
+              by_column_ + (first / 2 + key) * width_);
+    }
   }
 
   // As softmax.h's sweep. With work.tops, it keeps the weights, as [keys, kHalfBlock] pairs.
-  Normaliser sweep(int64_t head, float scale, const Sweep& work) const {
+  Normaliser sweep(float scale, const Sweep& work) const {
     Normaliser norm;
     clear(norm.top, kBlock);
     scale_row(work.queries, work.queries, scale, width_ * kBlock);
@@ -43,15 +53,17 @@ class PairedKeys {
     for (int64_t first = 0; first < count_; first += kKeyChunk) {
       const int64_t count = smaller(kKeyChunk, count_ - first);
       for (int lane = 0; lane < kBlock; lane += kPanel) {
-        weigh(by_key_ + (head * count_ + first) * half_, count, work.queries + lane, weights + lane,
-              norm.total + lane);
+        work.offsets.apply(first, lane, scale, [&](auto shift) {
+          weigh(by_key_ + first * half_, count, work.queries + lane, weights + lane,
+                norm.total + lane, shift);
+        });
       }
       if (work.tops) narrow(weights, count * kBlock, work.weights + first * kHalfBlock);
       if (!work.mean) continue;
       const int64_t depth = ceil_div(count, 2);
       clear(weights + count * kBlock, kBlock);
       join_halves(weights, depth * kBlock, weights);
-      const float* columns = by_column_ + (head * chunks_ * kKeyChunk + first) / 2 * width_;
+      const float* columns = by_column_ + first / 2 * width_;
       for (int lane = 0; lane < kBlock; lane += kPanel) {
         mix(columns, depth, weights + lane, work.mean + lane);
       }
@@ -60,13 +72,14 @@ class PairedKeys {
     return norm;
   }
 
-  // grad [keys, padded] += probabilities.T @ (pull * anchors). `scaled` is [kBlock, padded].
-  void push(const float* anchors, int64_t count, const float* pull, const Normaliser& norm,
-            const Sweep& work, float* scaled, float* grad) const {
+  void push(const Push& push, const Normaliser& norm, const Sweep& work) const {
+    const auto [anchors, count, pull, scaled, grad, mass] = push;
+    float factor[kBlock];
     const int64_t padded = round_up(width_, kLanes);
     clear(scaled + count * padded, (kBlock - count) * padded);
     for (int64_t i = 0; i < count; ++i) {
-      pad_row(scaled + i * padded, anchors + i * width_, pull[i] / norm.total[i], width_);
+      factor[i] = pull[i] / norm.total[i];
+      pad_row(scaled + i * padded, anchors + i * width_, factor[i], width_);
     }
     for (int64_t i = 0; i < kBlock; i += 2) {
       pair_up(scaled + i * padded, scaled + (i + 1) * padded, padded, padded,
@@ -77,15 +90,27 @@ class PairedKeys {
                             {work.weights + first * kHalfBlock, kHalfBlock, 1}, {scaled, padded},
                             grad + first * padded);
     }
+    for (int64_t key = 0; mass && key < count_; ++key) {
+      float weights[kBlock];
+      widen(work.weights + key * kHalfBlock, weights);
+      mass[key] += dot(weights, factor, count);
+    }
   }
 
  private:
   static constexpr int kHalfBlock = kBlock / 2, kHalfChunk = kKeyChunk / 2;
 
+  using Half [[gnu::may_alias]] = uint16_t;
+
+  static DISEN_INLINE void widen(const float* from, float (&to)[kBlock]) {
+    for (int i = 0; i < kBlock; ++i) {
+      to[i] = __builtin_bit_cast(float, uint32_t{reinterpret_cast<const Half*>(from)[i]} << 16);
+    }
+  }
+
   // The next two pair values that are already nudged: neighbours, and an array's two halves.
   static DISEN_INLINE void narrow(const float* __restrict from, int64_t count,
                                   float* __restrict to) {
-    using Half [[gnu::may_alias]] = uint16_t;
     for (int64_t i = 0; i < count; ++i) {
       reinterpret_cast<Half*>(to)[i] = __builtin_bit_cast(uint32_t, from[i]) >> 16;
     }
@@ -97,15 +122,17 @@ class PairedKeys {
     });
   }
 
-  void weigh(const float* keys, int64_t count, const float* queries, float* weights,
-             float* total) const {
+  template <class Shift>
+  void weigh(const float* keys, int64_t count, const float* queries, float* weights, float* total,
+             Shift shift) const {
     Panel sum = {};
-    product<kPanelVectors, DotPairs>(count, half_, {keys, half_, 1}, {queries, kBlock},
-                                     [&](int64_t key, int v, Vec score) DISEN_LAMBDA {
-                                       const Vec weight = exp2_in_range<true>(score);
-                                       store(weights + key * kBlock + v * kLanes, nudged(weight));
-                                       sum[v] += weight;
-                                     });
+    product<kPanelVectors, DotPairs>(
+        count, half_, {keys, half_, 1}, {queries, kBlock},
+        [&](int64_t key, int v, Vec score) DISEN_LAMBDA {
+          const Vec weight = exp2_in_range<true>(shift.in_range(shift(key, v, score)));
+          store(weights + key * kBlock + v * kLanes, nudged(weight));
+          sum[v] += weight;
+        });
     DISEN_UNROLL
     for (int v = 0; v < kPanelVectors; ++v)
       store(total + v * kLanes, load(total + v * kLanes) + sum[v]);
@@ -119,8 +146,9 @@ class PairedKeys {
                                      });
   }
 
-  const int64_t count_, width_, half_, chunks_;
-  float *const by_key_, *const by_column_;
+  const Keys keys_;
+  const int64_t count_, width_, half_;
+  float *const by_column_, *const by_key_;
 };
 
 }  // namespace disen::DISEN_BACKEND

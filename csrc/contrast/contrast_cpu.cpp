@@ -2,19 +2,19 @@
 //
 // Arithmetic sets the speed. Each worker takes a fixed share of the anchors, a block at a time,
 // keeps that block's weights, and adds the negatives' gradient into a sum of its own.
-#include "common/softmax.h"
+#include "contrast/contrast_cpu.h"
+
 #include "contrast/contrast.h"
-#include "contrast/contrast_bf16.h"
 
 namespace disen::DISEN_BACKEND {
-namespace {
 
-// grad [keys, padded] += probabilities.T @ (pull * anchors). `scaled` has kBlock rows.
-void push_negatives(Keys keys, const float* anchors, int64_t count, const float* pull, float scale,
-                    const Normaliser& norm, const Sweep& work, float* scaled, float* grad) {
+void push_keys(Keys keys, const Push& push, float scale, const Normaliser& norm,
+               const Sweep& work) {
+  const auto [anchors, count, pull, scaled, grad, mass] = push;
   const int64_t width = keys.width, padded = round_up(width, kLanes);
   const int64_t stride = spread_stride(padded);
   alignas(64) float factor[kBlock];
+  float pulls[kBlock];
   for (int64_t first = 0; first < keys.count; first += kKeyChunk) {
     // A chunk's weights are under the maximum of its time, which soon stops changing.
     const float* tops = work.tops + first / kKeyChunk * kBlock;
@@ -26,18 +26,23 @@ void push_negatives(Keys keys, const float* anchors, int64_t count, const float*
       store(factor + lane, exp2((top - load(norm.top + lane)) * scale) / load(norm.total + lane));
       for (; changed; changed &= changed - 1) {
         const int i = lane + __builtin_ctz(changed);
-        pad_row(scaled + i * stride, anchors + i * width, factor[i] * pull[i], width);
+        pulls[i] = factor[i] * pull[i];
+        pad_row(scaled + i * stride, anchors + i * width, pulls[i], width);
       }
     }
     add_product(smaller(kKeyChunk, keys.count - first), padded, count,
                 {work.weights + first * kBlock, kBlock, 1}, {scaled, stride},
                 grad + first * padded);
+    for (int64_t key = first; mass && key < smaller(first + kKeyChunk, keys.count); ++key) {
+      mass[key] += dot(work.weights + key * kBlock, pulls, count);
+    }
   }
 }
 
-// `paired` is the negatives in bfloat16, or null for float32 products.
-void contrast(Context& context, const ContrastArgs& args, const HeadKeys& negatives,
-              const PairedKeys* paired) {
+namespace {
+
+// `pairs` is each head's negatives in bfloat16, or null for float32 products.
+void contrast(Context& context, const ContrastArgs& args, const HeadKeys& negatives, float* pairs) {
   const int64_t width = args.width, padded = round_up(width, kLanes), stride = args.heads * width;
   const int64_t panels = args.heads * ceil_div(args.rows, kPanel);
   const int64_t kept = args.grad_negative ? args.negatives : 0;
@@ -57,10 +62,12 @@ void contrast(Context& context, const ContrastArgs& args, const HeadKeys& negati
     if (kept) clear(grad_negative[worker], kept * padded);
     for_blocks(first_panel, last_panel, args.rows, [&](int64_t head, int64_t first, int64_t count) {
       const Keys keys = negatives[head];
+      const PairedKeys paired(
+          keys, pairs ? pairs + head * PairedKeys::floats(keys.count, width) : queries);
       const int64_t start = first * stride + head * width;
       to_lanes(args.anchor + start, stride, count, width, queries, kBlock);
       const Normaliser norm =
-          paired ? paired->sweep(head, scale, work) : sweep(keys, count, scale, true, work);
+          pairs ? paired.sweep(scale, work) : sweep(keys, count, scale, true, work);
       if (work.mean) transpose(mean, kBlock, width, count, args.grad_anchor + start, stride);
       float pull[kBlock];
       for (int64_t i = 0; i < count; ++i) {
@@ -74,11 +81,8 @@ void contrast(Context& context, const ContrastArgs& args, const HeadKeys& negati
         scale_row(args.grad_anchor + at, args.grad_anchor + at, pull[i], width);
       }
       if (!kept) return;
-      if (paired)
-        return paired->push(args.anchor + start, count, pull, norm, work, queries,
-                            grad_negative[worker]);
-      push_negatives(keys, args.anchor + start, count, pull, scale, norm, work, queries,
-                     grad_negative[worker]);
+      const Push push{args.anchor + start, count, pull, queries, grad_negative[worker]};
+      pairs ? paired.push(push, norm, work) : push_keys(keys, push, scale, norm, work);
     });
   });
 
@@ -97,12 +101,17 @@ void contrast(Context& context, const ContrastArgs& args, const HeadKeys& negati
 
 void run(Context& context, const ContrastArgs& args) {
   const HeadKeys negatives(context, args.negative, args.negatives, args.heads, args.width);
-  // At a lower temperature, a cosine's rounding would also change its weight by a tenth.
-  const bool bounded = args.inverse_temperature * kLog2E <= kLargestBoundedScale;
-  if (!(args.bf16 && bounded && DotPairs::runs_here()))
+  if (!PairedKeys::suits(args.bf16, args.inverse_temperature)) {
     return contrast(context, args, negatives, nullptr);
-  const PairedKeys paired(context, negatives, args.heads);
-  contrast(context, args, negatives, &paired);
+  }
+  const int64_t size = PairedKeys::floats(args.negatives, args.width);
+  const int64_t chunks = ceil_div(args.negatives, kKeyChunk);
+  float* pairs = scratch<float>(context, args.heads * size);
+  for_rows(context, args.heads * chunks, kKeyChunk * args.width, [&](int64_t task) {
+    PairedKeys(negatives[task / chunks], pairs + task / chunks * size)
+        .pair(task % chunks * kKeyChunk);
+  });
+  contrast(context, args, negatives, pairs);
 }
 
 }  // namespace disen::DISEN_BACKEND

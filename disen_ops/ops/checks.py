@@ -26,25 +26,31 @@ class Checks:
     def error(self, rule: str) -> ValueError:
         return ValueError(f"{self.op}: {rule}")
 
-    def tensors(self, *tensors: Tensor) -> torch.dtype:
-        """Checks the leading tensors, and returns their common dtype."""
-        for (name, _), tensor in zip(self.layouts, tensors, strict=False):
-            if not isinstance(tensor, Tensor):
+    def tensors(self, *tensors: Tensor | None, optional: int = 0) -> torch.dtype:
+        """Checks the leading tensors, and returns their common dtype.
+
+        The last `optional` of them may be None.
+        """
+        for place, tensor in enumerate(tensors):
+            is_omitted = tensor is None and place >= len(tensors) - optional
+            if not isinstance(tensor, Tensor) and not is_omitted:
+                name = self.layouts[place][0]
                 raise TypeError(f"{self.op}: {name} must be a tensor, not {type(tensor).__name__}")
         if torch.compiler.is_compiling():
             return self._common_dtype(tensors)
         # Training repeats the same shapes, and on a small input the checks outlast the kernel.
-        kinds = tuple([(t.shape, t.dtype, t.device, t.layout) for t in tensors])
+        kinds = tuple([t if t is None else (t.shape, t.dtype, t.device, t.layout) for t in tensors])
         if (dtype := self._passed.get(kinds)) is None:
             if len(self._passed) > 256:
                 self._passed.clear()
             dtype = self._passed[kinds] = self._common_dtype(tensors)
         return dtype
 
-    def _common_dtype(self, tensors: tuple[Tensor, ...]) -> torch.dtype:
+    def _common_dtype(self, given: tuple[Tensor | None, ...]) -> torch.dtype:
+        tensors = {place: tensor for place, tensor in enumerate(given) if tensor is not None}
         first_seen: dict[str, tuple[int, int]] = {}
         dtype, device = tensors[0].dtype, tensors[0].device
-        for place, tensor in enumerate(tensors):
+        for place, tensor in tensors.items():
             name, axes = self.layouts[place]
             if not tensor.is_floating_point() or tensor.layout != torch.strided:
                 found = tensor.dtype if tensor.layout == torch.strided else tensor.layout
@@ -67,7 +73,7 @@ class Checks:
             dtype = torch.promote_types(dtype, tensor.dtype)
         return dtype
 
-    def _describe(self, place: int, tensors: tuple[Tensor, ...]) -> str:
+    def _describe(self, place: int, tensors: dict[int, Tensor]) -> str:
         name, axes = self.layouts[place]
         return f"{name} [{', '.join(axes)}] = {list(tensors[place].shape)}"
 
@@ -121,11 +127,11 @@ class Checks:
     def temperature(self, name: str, value: float) -> None:
         self.number(name, value, 1e-30, 1e30)  # its inverse must fit float32
 
-    def count(self, name: str, value: int) -> None:
+    def count(self, name: str, value: int, least: int = 0) -> None:
         if not isinstance(value, int | numbers.Integral) or isinstance(value, bool):
             raise TypeError(f"{self.op}: {name} must be an integer, not {value!r}")
-        if value < 0:
-            raise self.error(f"{name} must be 0 or more, not {value}")
+        if value < least:
+            raise self.error(f"{name} must be {least} or more, not {value}")
 
     def walk(self, z: Tensor, steps: int, alpha: float) -> None:
         self.count("steps", steps)

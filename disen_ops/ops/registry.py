@@ -10,6 +10,7 @@ from torch import Tensor
 from disen_ops import transforms
 from disen_ops.backends import native
 from disen_ops.backends import torch as plain
+from disen_ops.backends.torch import blocks
 from disen_ops.graph import Graph
 from disen_ops.ops.traced import Traced
 
@@ -117,6 +118,22 @@ def forward_pass(
         return it.callers[backend](*inputs)
 
     return call
+
+
+def formed_gradients(ctx: Any, grad: Tensor) -> Gradients:
+    """The `gradients` of a loss that saved them, in order, in its forward pass.
+
+    Unless the graph is kept for another pass, they are scaled in place: on a large table, fresh
+    memory costs more than the product.
+    """
+    pairs = zip(ctx.saved_tensors, ctx.needs_input_grad, strict=False)
+    is_recorded = ctx.is_traced or torch.compiler.is_compiling()
+    is_batched = torch._C._functorch.is_legacy_batchedtensor(grad) or transforms.are_transformed()
+    if is_recorded or is_batched or torch._C._autograd._get_current_graph_task_keep_graph():
+        return tuple(formed * grad if wanted else None for formed, wanted in pairs)
+    if blocks.on_cpu(grad) and grad.item() == 1:
+        return tuple(formed if wanted else None for formed, wanted in pairs)
+    return tuple(formed.mul_(grad) if wanted else None for formed, wanted in pairs)
 
 
 def empty_if(wanted: bool, like: Tensor | None, other: Tensor) -> Tensor:
