@@ -2,8 +2,9 @@
 //
 // Arithmetic sets the speed: two tile products forward, and five backward, where the
 // probabilities are computed again. For wide rows it is cheaper to keep them.
+#include "intent_attention/intent_attention_cpu.h"
+
 #include "common/softmax.h"
-#include "intent_attention/intent_attention.h"
 
 namespace disen::DISEN_BACKEND {
 namespace {
@@ -94,7 +95,7 @@ void run(Context& context, const IntentAttentionArgs& args) {
       });
 }
 
-void run(Context& context, const IntentAttentionBackwardArgs& args) {
+static void backward(Context& context, const IntentAttentionBackwardArgs& args, bool adds) {
   const int64_t width = args.width, padded = round_up(width, kLanes), intents = args.intents;
   const int64_t panels = ceil_div(args.rows, kPanel), stride = spread_stride(padded);
   const Keys keys = prototype_rows(context, args.prototypes, width, intents);
@@ -122,7 +123,9 @@ void run(Context& context, const IntentAttentionBackwardArgs& args) {
           prefetch(args.grad_x + (first + lane) * width, kPanel * width);
           mix_panel(keys, grad_logits + lane, nullptr, nodes + lane);
         }
-        transpose(nodes, kBlock, width, count, args.grad_x + first * width, width);
+        float* grad_x = args.grad_x + first * width;
+        transpose(nodes, kBlock, width, count, adds ? grads : grad_x, width);
+        if (adds) add_row(grad_x, grads, 1, count * width);
 
         // A prototype is both a key and a value. The rows below may run on into `grads`.
         auto add_side = [&](const float* scalars, const float* rows) {
@@ -137,6 +140,14 @@ void run(Context& context, const IntentAttentionBackwardArgs& args) {
   float* total = scratch<float>(context, intents * width);
   add_workers(context, grad_keys, workers, intents, padded, total, width);
   transpose(total, width, intents, width, args.grad_prototypes, intents);
+}
+
+void run(Context& context, const IntentAttentionBackwardArgs& args) {
+  backward(context, args, false);
+}
+
+void add_attention_gradient(Context& context, const IntentAttentionBackwardArgs& args) {
+  backward(context, args, true);
 }
 
 }  // namespace disen::DISEN_BACKEND

@@ -1,0 +1,50 @@
+"""DCCF's encoder as one kernel, against the same layers from our separate ops."""
+
+import pytest
+import torch
+
+from disen_ops.models.base import adjacency
+from disen_ops.ops.masked_encoder import masked_encoder, masked_layers
+
+from . import graphs
+from .race import OURS, Workload
+
+LAYERS, INTENTS, CONTRAST_ROWS = 2, 128, 1_024
+
+
+def encoder(width, data="lightgcn_gowalla"):
+    interactions = graphs.interactions(data)
+    graph = adjacency(interactions).graph
+    torch.manual_seed(0)
+    shapes = [(size, width) for size in interactions.shape] + [(width, INTENTS)] * 2
+    variables = [(0.1 * torch.randn(shape)).requires_grad_() for shape in shapes]
+    rows = torch.randperm(graph.shape[0])[:CONTRAST_ROWS]
+
+    def fused(*tensors):
+        return masked_encoder(graph, tensors[:2], tensors[2:], LAYERS, rows=rows)
+
+    def composed(*tensors):
+        layers, views = masked_layers(graph, tensors[:2], tensors[2:], LAYERS)
+        total = layers[0] + layers[1]
+        for layer in layers[2:]:
+            total += layer
+        return total, [{n: v.index_select(0, rows) for n, v in each.items()} for each in views]
+
+    upstream = torch.randn(graph.shape[0], width)
+
+    def passes(encode):
+        def call():
+            total, views = encode(*variables)
+            outputs = [total, *(view for layer in views for view in layer.values())]
+            grads = [upstream[: len(output)] for output in outputs]
+            return [total.detach(), *torch.autograd.grad(outputs, variables, grads)]
+
+        return call
+
+    calls = {OURS: passes(fused), "our separate ops": passes(composed)}
+    return Workload(f"DCCF's encoder, D {width}, {data}", calls, 2)
+
+
+@pytest.mark.parametrize("width", [64, 128])
+def test_encoder(race, width):
+    race(encoder(width), brief=True)

@@ -1,0 +1,118 @@
+// A gather over a row's edges whose weights, or whose dot products, belong to the caller's code.
+//
+// The scalar work of each edge then hides behind the wait for its neighbour. As in gather.h, the
+// row's own side stays in registers, a strip of columns at a time.
+#pragma once
+
+#include "common/gather.h"
+#include "common/row_sums.h"
+
+namespace disen::DISEN_BACKEND {
+
+// For at most kTaskEdges edges at a time. V and kPlain are as in Gather.
+template <int V, bool kPlain>
+class EdgeWalk {
+ public:
+  EdgeWalk(const Csr& graph, int64_t width)
+      : graph_(graph),
+        width_(width),
+        whole_((width - 1) / kStrip * kStrip),
+        tail_(width - whole_ - (V - 1) * kLanes) {}
+
+  // out = sum over the edges of weight(edge, col) * table[col]
+  template <class Weight>
+  DISEN_INLINE void sum(int64_t begin, int64_t end, const float* table, Weight weight,
+                        float* out) const {
+    walk<true, false>(begin, end, table, weight, out, nullptr, 0);
+  }
+
+  // take(edge, col, own . table[col])
+  template <class Take>
+  DISEN_INLINE void dots(int64_t begin, int64_t end, const float* table, const float* own,
+                         Take take) const {
+    walk<false, true>(begin, end, table, 0, nullptr, own, take);
+  }
+
+  // Both, for one reading of each neighbour.
+  template <class Weight, class Take>
+  DISEN_INLINE void sum_and_dots(int64_t begin, int64_t end, const float* table, Weight weight,
+                                 float* out, const float* own, Take take) const {
+    walk<true, true>(begin, end, table, weight, out, own, take);
+  }
+
+ private:
+  static constexpr int64_t kRowsAhead = 4;  // the gathers hide a row's stream from the hardware
+
+  template <bool kSums, bool kDots, class Weight, class Take>
+  DISEN_INLINE void walk(int64_t begin, int64_t end, const float* table, Weight weight, float* out,
+                         const float* own, Take take) const {
+    const int64_t width = kPlain ? V * kLanes : width_;
+    float earlier[kDots && !kPlain ? kTaskEdges : 1];  // the dots over the strips so far
+    auto strip = [&]<int N, bool kIsLast>(int64_t column, auto last) DISEN_LAMBDA {
+      auto read = [&](const float* from, int v) DISEN_LAMBDA {
+        return v == N - 1 ? last.load(from + v * kLanes) : load(from + v * kLanes);
+      };
+      Vec sums[N] = {}, mine[N];
+      if constexpr (kDots) {
+        prefetch(own + column + kRowsAhead * width, N * kLanes);
+        DISEN_UNROLL
+        for (int v = 0; v < N; ++v) mine[v] = read(own + column, v);
+      }
+      const int32_t* ahead = cols_ahead(graph_, end, N * kLanes);
+      for (int64_t edge = begin; edge < end; ++edge) {
+        const int64_t col = graph_.cols[edge];
+        prefetch(table + column + ahead[edge] * width, N * kLanes);
+        float scale = 0;
+        if constexpr (kSums) scale = weight(edge, col);
+        Vec products[2] = {};
+        DISEN_UNROLL
+        for (int v = 0; v < N; ++v) {
+          const Vec value = read(table + column + col * width, v);
+          if constexpr (kSums) sums[v] += scale * value;
+          if constexpr (kDots)
+            products[v % 2] = v < 2 ? mine[v] * value : products[v % 2] + mine[v] * value;
+        }
+        if constexpr (kDots) {
+          float dot = sum_lanes(N > 1 ? products[0] + products[1] : products[0]);
+          if (!kPlain && column) dot += earlier[edge - begin];
+          if constexpr (kIsLast) {
+            take(edge, col, dot);
+          } else {
+            earlier[edge - begin] = dot;
+          }
+        }
+      }
+      if constexpr (kSums) {
+        DISEN_UNROLL
+        for (int v = 0; v < N - 1; ++v) store(out + column + v * kLanes, sums[v]);
+        last.store(out + column + (N - 1) * kLanes, sums[N - 1]);
+      }
+    };
+    if constexpr (kPlain) {
+      strip.template operator()<V, true>(0, Whole{});
+    } else {
+      for (int64_t column = 0; column < whole_; column += kStrip) {
+        strip.template operator()<kStripVectors, false>(column, Whole{});
+      }
+      strip.template operator()<V, true>(whole_, tail_);
+    }
+  }
+
+  Csr graph_;
+  int64_t width_, whole_;
+  Prefix tail_;
+};
+
+// Calls body(walk) with the EdgeWalk that suits a width of at least 1.
+template <int V = kStripVectors, class Body>
+void with_walk(const Csr& graph, int64_t width, const Body& body) {
+  if constexpr (V > 1) {
+    if ((width - 1) % kStrip / kLanes + 1 < V) return with_walk<V - 1>(graph, width, body);
+  }
+  if constexpr ((V & (V - 1)) == 0) {  // the usual widths earn a copy of the code
+    if (width == V * kLanes) return body(EdgeWalk<V, true>(graph, width));
+  }
+  body(EdgeWalk<V, false>(graph, width));
+}
+
+}  // namespace disen::DISEN_BACKEND
