@@ -253,3 +253,17 @@ def test_the_manual_runs():
     names = {}
     exec(page.split("```python")[1].split("```")[0], names)
     assert names["out"].shape == (6, 32)
+
+
+@pytest.mark.parametrize("major", [0, 1])
+@pytest.mark.parametrize("repeats", [False, True])
+def test_sorted_edges_give_the_same_graph(major, repeats):
+    index = torch.randint(6, (2, 40), dtype=torch.int32)
+    index = index if repeats else index.unique(dim=1)
+    index = index[:, (index[major] * 6 + index[1 - major]).argsort()]
+    weight, shuffle = torch.randint(9, index.shape[1:]).float(), torch.randperm(index.shape[1])
+    graph, slots = Graph.with_slots(*index, (7, 8), weight)
+    expected, shuffled_slots = Graph.with_slots(*index[:, shuffle], (7, 8), weight[shuffle])
+    index.zero_(), weight.zero_()  # the graph has its own copies
+    torch.testing.assert_close(vars(graph), vars(expected))
+    assert torch.equal(slots[shuffle], shuffled_slots)

@@ -86,7 +86,7 @@ class Graph(SparseLike):
         """`from_edges`, and the place in `edges()` of each edge that was given."""
         parts, sources, is_first = merged(rows, cols, shape, weight)
         slots = is_first.cumsum(0).sub_(1)
-        return _sound(parts), torch.empty_like(slots).index_copy_(0, sources.long(), slots)
+        return _sound(parts), torch.empty_like(slots).scatter_(0, sources.long(), slots)
 
     @staticmethod
     def from_scipy(matrix: Any) -> Graph:

@@ -22,13 +22,17 @@ def merged(rows: Any, cols: Any, shape: Sequence[int], weight: Any) -> tuple[Par
     cols = checked_ids("cols", cols, width).to(rows.device)
     require(len(rows) == len(cols), f"rows has {len(rows)} ids but cols has {len(cols)}")
     require(len(rows) <= MAX_SIZE, f"{len(rows)} edges are more than the limit, {MAX_SIZE}")
+    if weight is not None:
+        weight = checked_weight(weight, len(cols)).to(cols.device)
+    if presorted := _presorted(rows, cols, weight, height, width):
+        return *presorted, torch.ones_like(cols, dtype=torch.bool)
     sources = _sorted(cols, width)[1]
     offsets, by_row = _sorted(rows.index_select(0, sources), height)[:2]
     sources = sources.index_select(0, by_row)
     del rows, by_row
     cols = cols.index_select(0, sources)
     if weight is not None:
-        weight = checked_weight(weight, len(cols)).to(cols.device).index_select(0, sources)
+        weight = weight.index_select(0, sources)
     is_first = cols.new_empty(len(cols) + 1, dtype=torch.bool)
     torch.ne(cols[1:], cols[:-1], out=is_first[1:-1])
     if is_first.index_fill_(0, offsets, True).count_nonzero() < len(is_first):
@@ -43,9 +47,39 @@ def merged(rows: Any, cols: Any, shape: Sequence[int], weight: Any) -> tuple[Par
     return from_csr(offsets, cols, weight, width), sources, is_first[:-1]
 
 
-def from_csr(offsets: Tensor, cols: Tensor, weight: Tensor, width: int) -> Parts:
+def _presorted(
+    rows: Tensor, cols: Tensor, weight: Tensor | None, height: int, width: int
+) -> tuple[Parts, Tensor] | None:
+    """The parts and the sorted order, if the edges are distinct and come by row or by column.
+
+    They are then the matrix or its transpose already, and so is any subset of them.
+    """
+    for major, minor, sizes in ((rows, cols, (height, width)), (cols, rows, (width, height))):
+        if len(major) > 1 and major.diff().min() < 0:
+            continue
+        offsets = starts_of(torch.bincount(major, minlength=sizes[0]))
+        if not rise_within_rows(offsets, minor):
+            continue
+        own = torch.ones_like(minor, dtype=torch.float32) if weight is None else weight.clone()
+        parts = from_csr(offsets, minor.clone(), own, sizes[1], major)
+        if major is rows:
+            return parts, torch.arange(len(rows), dtype=torch.int32, device=rows.device)
+        return parts[4:] + parts[:4], parts[7]
+    return None
+
+
+def rise_within_rows(offsets: Tensor, cols: Tensor) -> bool:
+    steps = cols.new_empty(len(cols) + 1)
+    torch.sub(cols[1:], cols[:-1], out=steps[1:-1])
+    return bool(steps.index_fill_(0, offsets, 1).min() > 0)
+
+
+def from_csr(
+    offsets: Tensor, cols: Tensor, weight: Tensor, width: int, rows: Tensor | None = None
+) -> Parts:
+    """`rows`, each edge's, saves a pass where the caller has them."""
     t_offsets, t_order, order = _sorted(cols, width)
-    t_cols = edge_rows(offsets).index_select(0, t_order)
+    t_cols = (edge_rows(offsets) if rows is None else rows).index_select(0, t_order)
     t_weight = shared(weight.index_select(0, t_order), weight)
     if torch.equal(offsets, t_offsets) and torch.equal(cols, t_cols):
         return offsets, cols, weight, order, offsets, cols, t_weight, order

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from disen_ops.graph.arguments import MAX_SIZE, checked_ids, require
-from disen_ops.graph.csr import NAMES, Parts, from_csr, mapped
+from disen_ops.graph.csr import NAMES, Parts, from_csr, mapped, rise_within_rows
 
 _DTYPES = (torch.int64, torch.int32, torch.float32, torch.int32) * 2
 
@@ -46,9 +46,7 @@ def _check_values(parts: Parts) -> None:
     rises = offsets[0] == 0 and offsets[-1] == edges and (offsets[1:] >= offsets[:-1]).all()
     require(bool(rises), f"offsets must rise from 0 to the number of edges, {edges}")
     checked_ids("cols", cols, width)
-    in_order = cols.new_empty(edges + 1, dtype=torch.bool)
-    torch.gt(cols[1:], cols[:-1], out=in_order[1:-1])
-    require(bool(in_order.index_fill_(0, offsets, True).all()), "cols must rise within each row")
+    require(rise_within_rows(offsets, cols), "cols must rise within each row")
     for name, part, right in zip(NAMES, parts, from_csr(offsets, cols, weight, width), strict=True):
         agrees = torch.equal(part, right) or (
             part.shape == right.shape and bool(part.isclose(right, 0, 0, equal_nan=True).all())

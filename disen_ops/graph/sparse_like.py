@@ -10,6 +10,8 @@ from torch import Tensor
 from disen_ops.graph.arguments import require
 from disen_ops.graph.seal import Sealed
 
+_PRODUCTS = torch.sparse.mm, torch.spmm, torch.mm, torch.matmul  # before `compat` wraps them
+
 
 class SparseLike(Sealed):
     """A graph as a coalesced COO tensor of float32 constants."""
@@ -32,8 +34,7 @@ class SparseLike(Sealed):
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         """Lets a graph stand where code multiplies a sparse tensor by a dense one."""
-        products = torch.sparse.mm, torch.spmm, torch.mm, torch.matmul
-        if function in products and not kwargs and len(args) == 2 and isinstance(args[1], Tensor):
+        if function in _PRODUCTS and not kwargs and len(args) == 2 and isinstance(args[1], Tensor):
             return args[0] @ args[1]
         return NotImplemented
 
