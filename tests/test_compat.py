@@ -10,8 +10,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from disen_ops.compat import LGConv, structure, torch_sparse
+from disen_ops.compat import LGConv, structure, torch_scatter, torch_sparse
 
+from . import torch_scatter_cases
 from . import torch_sparse_cases as cases
 from .parity import seeds, variable
 
@@ -36,12 +37,16 @@ def assert_agree(found, expected, *variables):
     torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("case", cases.CASES)
-def test_matches_the_real_torch_sparse(case):
-    stored = safetensors.torch.load_file(cases.STORED)
+@pytest.mark.parametrize(
+    ("stand_in", "file", "case"),
+    [(torch_sparse, cases.STORED, case) for case in cases.CASES]
+    + [(torch_scatter, torch_scatter_cases.STORED, case) for case in torch_scatter_cases.CASES],
+)
+def test_matches_the_real_package(stand_in, file, case):
+    stored = safetensors.torch.load_file(file)
     expected = {name: out for name, out in stored.items() if name.split("/")[0] == case.__name__}
     assert expected
-    torch.testing.assert_close(cases.results(case, torch_sparse), expected)
+    torch.testing.assert_close(cases.results(case, stand_in), expected)
 
 
 @given(seeds, st.sampled_from([(5, 3), (2, 5, 3), (2, 3, 5, 1)]))
@@ -99,6 +104,14 @@ def test_structure_is_reused_by_content_and_never_stale():
     assert torch_sparse.spmm(index, value, 9, 5, x).shape == (9, 3)
 
 
+def test_constant_values_are_never_stale():
+    (index, value), x = edges(), variable(5, 3)
+    value = value.detach()
+    for _ in range(2):
+        assert_agree(torch_sparse.spmm(index, value, 7, 5, x), dense(index, value, 7, 5) @ x, x)
+        value.numpy()[3] += 1
+
+
 def test_the_cache_is_bounded(monkeypatch):
     for _ in range(20):
         structure.structure_of(*edges()[0], (7, 5))
@@ -134,6 +147,8 @@ def test_what_is_not_supported_says_so():
         lambda: torch_sparse.SparseTensor.from_scipy,
         lambda: matrix.storage,
         lambda: matrix.matmul(torch.ones(4, 2), "max"),
+        lambda: torch_scatter.segment_csr,
+        lambda: torch_scatter.scatter(value, index[0], reduce="mul"),
         lambda: LGConv(aggr="max"),
     ):
         with pytest.raises(NotImplementedError, match="is not supported by disen_ops"):

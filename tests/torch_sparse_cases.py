@@ -94,7 +94,11 @@ def results(case, sparse):
     }
 
 
+def store(package, cases, file):
+    real = importlib.import_module(package.replace("-", "_"))
+    tensors = {name: out for case in cases for name, out in results(case, real).items()}
+    safetensors.torch.save_file(tensors, file, {package: real.__version__})
+
+
 if __name__ == "__main__":
-    real = importlib.import_module("torch_sparse")
-    tensors = {name: out for case in CASES for name, out in results(case, real).items()}
-    safetensors.torch.save_file(tensors, STORED, {"torch-sparse": real.__version__})
+    store("torch-sparse", CASES, STORED)

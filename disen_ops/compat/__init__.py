@@ -1,19 +1,36 @@
 """Stand-ins for other libraries' calls, so that existing code runs on our kernels."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
-from disen_ops.compat import torch_sparse
+from disen_ops.compat import torch_scatter, torch_sparse
+from disen_ops.compat.acceleration import accelerate
 
 if TYPE_CHECKING:
     from disen_ops.compat.lgconv import LGConv
+    from disen_ops.compat.metrics import ranking_metrics
+    from disen_ops.compat.sampling import sample_negatives, sample_triples
 
-__all__ = ["LGConv", "torch_sparse"]
+__all__ = [
+    "LGConv",
+    "accelerate",
+    "ranking_metrics",
+    "sample_negatives",
+    "sample_triples",
+    "torch_scatter",
+    "torch_sparse",
+]
+
+_LATE = {
+    "LGConv": "lgconv",
+    "ranking_metrics": "metrics",
+    "sample_negatives": "sampling",
+    "sample_triples": "sampling",
+}
 
 
 def __getattr__(name: str) -> Any:
-    """`LGConv` imports PyG if it is installed, which takes seconds, so it loads on first use."""
-    if name != "LGConv":
+    """These load on first use: `LGConv` imports PyG if it is installed, which takes seconds."""
+    if name not in _LATE:
         raise AttributeError(f"module 'disen_ops.compat' has no attribute {name!r}")
-    from disen_ops.compat.lgconv import LGConv
-
-    return LGConv
+    return getattr(importlib.import_module(f"{__name__}.{_LATE[name]}"), name)

@@ -10,36 +10,53 @@ import threading
 import torch
 from torch import Tensor
 
+from disen_ops import transforms
+from disen_ops.compat.product import product
 from disen_ops.functional import add_at
 from disen_ops.graph import Graph
-from disen_ops.ops.propagate import propagate
+from disen_ops.ops.registry import wants_grad
 
 MAX_STRUCTURES = 8
 MAX_BYTES = 2 << 30
 """Of all cached structures together. The newest is kept at any size."""
 MAX_OFFSET_BYTES = 128 << 20
 """Of what they take beyond `_EDGE_BYTES` an edge: few edges can span millions of rows."""
-_EDGE_BYTES = 64
+_EDGE_BYTES = 76
 
 
 class Structure:
-    def __init__(self, rows: Tensor, cols: Tensor, shape: tuple[int, int]) -> None:
+    """`rows` holds each edge's row, or with `compressed` the offsets of CSR."""
+
+    def __init__(
+        self, rows: Tensor, cols: Tensor, shape: tuple[int, int], compressed: bool = False
+    ) -> None:
+        self.rows, self.cols, self.compressed = rows.clone(), cols.clone(), compressed
+        rows = torch.repeat_interleave(rows.diff()) if compressed else rows
         self.graph, slots = Graph.with_slots(rows, cols, shape)
-        self.rows, self.cols = rows.clone(), cols.clone()
         in_order = torch.equal(slots, torch.arange(len(slots), device=slots.device))
         self.slots = None if in_order else slots
+        self._last_weighted: tuple[Tensor, Graph] | None = None
         parts = *vars(self.graph).values(), self.rows, self.cols, self.slots
         self.nbytes = sum({id(part): part.nbytes for part in parts if part is not None}.values())
-        self.nbytes += 2 * self.graph.weight.nbytes  # for `gcn_normalized`
-        self.offset_bytes = max(0, self.nbytes - _EDGE_BYTES * len(rows))
+        self.nbytes += 5 * self.graph.weight.nbytes  # for `gcn_normalized` and `weighted`
+        self.offset_bytes = max(0, self.nbytes - _EDGE_BYTES * len(cols))
 
-    def matches(self, rows: Tensor, cols: Tensor, shape: tuple[int, int]) -> bool:
-        same_kind = (rows.device, rows.dtype, shape) == (
-            self.rows.device,
-            self.rows.dtype,
-            self.graph.shape,
-        )
-        return same_kind and torch.equal(rows, self.rows) and torch.equal(cols, self.cols)
+    def matches(self, rows: Tensor, cols: Tensor, shape: tuple[int, int], compressed: bool) -> bool:
+        same_kind = (shape, compressed) == (self.graph.shape, self.compressed)
+        return same_kind and _same(cols, self.cols) and _same(rows, self.rows)
+
+    def merged(self, values: Tensor) -> Tensor:
+        """From the caller's order to the graph's, with repeats added."""
+        return values if self.slots is None else add_at(values, self.slots, self.graph.num_edges)
+
+    def weighted(self, values: Tensor) -> Graph:
+        """The graph with constant `values`. The last are kept, as most callers pass them again."""
+        last = self._last_weighted
+        if last is None or not _same(values, last[0]):
+            with torch.inference_mode(False):
+                values = values.detach().clone()
+                last = self._last_weighted = values, self.graph.with_weight(self.merged(values))
+        return last[1]
 
     @functools.cached_property
     def gcn_normalized(self) -> Graph:
@@ -50,9 +67,9 @@ class Structure:
             )
 
     def check(self, values: Tensor | None) -> None:
-        if values is not None and values.shape != self.rows.shape:
+        if values is not None and values.shape != self.cols.shape:
             raise ValueError(
-                f"there are {len(self.rows)} edges, but the values' shape is {list(values.shape)}"
+                f"there are {len(self.cols)} edges, but the values' shape is {list(values.shape)}"
             )
 
     def multiply(self, values: Tensor | None, x: Tensor) -> Tensor:
@@ -65,9 +82,16 @@ class Structure:
             ).to(dtype)
         if values is not None and not values.is_floating_point():
             values = values.to(x.dtype)
-        if values is not None and self.slots is not None:
-            values = add_at(values, self.slots, self.graph.num_edges)
-        return batched_product(self.graph, x, values)
+        if values is None:
+            return batched_product(self.graph, x)
+        is_constant = not wants_grad(values) and not transforms.are_transformed(values)
+        if is_constant and values.dtype == x.dtype == torch.float32:
+            return batched_product(self.weighted(values), x)
+        return batched_product(self.graph, x, self.merged(values))
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    return (a.device, a.dtype) == (b.device, b.dtype) and torch.equal(a, b)
 
 
 def gcn_weights(rows: Tensor, cols: Tensor, values: Tensor, nodes: int) -> Tensor:
@@ -79,9 +103,9 @@ def gcn_weights(rows: Tensor, cols: Tensor, values: Tensor, nodes: int) -> Tenso
 def batched_product(graph: Graph, x: Tensor, weight: Tensor | None = None) -> Tensor:
     """`propagate` on the last two axes of x [..., N, D], or on a vector as one column."""
     if x.dim() <= 2:
-        return propagate(graph, x if x.dim() == 2 else x[:, None], weight)
+        return product(graph, x if x.dim() == 2 else x[:, None], weight)
     columns = x.movedim(-2, 0)
-    out = propagate(graph, columns.flatten(1), weight)
+    out = product(graph, columns.flatten(1), weight)
     return out.view(graph.shape[0], *columns.shape[1:]).movedim(0, -2).contiguous()
 
 
@@ -96,12 +120,15 @@ def _is_too_large() -> bool:
     )
 
 
-def structure_of(rows: Tensor, cols: Tensor, shape: tuple[int, int]) -> Structure:
+def structure_of(
+    rows: Tensor, cols: Tensor, shape: tuple[int, int], compressed: bool = False
+) -> Structure:
+    key = rows, cols, shape, compressed
     with _lock:
-        found = next((known for known in _recent if known.matches(rows, cols, shape)), None)
+        found = next((known for known in _recent if known.matches(*key)), None)
         if found is None:
             with torch.inference_mode(False):  # or it could never be used in training
-                found = Structure(rows, cols, shape)
+                found = Structure(*key)
         if not _recent or _recent[0] is not found:
             _recent[:] = [found, *(known for known in _recent if known is not found)][
                 :MAX_STRUCTURES

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from disen_ops.compat.report import count
 from disen_ops.compat.structure import ends, structure_of
 from disen_ops.functional import add_at
 from disen_ops.graph import Graph
@@ -18,8 +19,8 @@ __all__ = ["SparseTensor", "matmul", "spmm", "spspmm"]
 class Unsupported(NotImplementedError, AttributeError):
     """Also an AttributeError, so that `hasattr`, `copy` and `pickle` work."""
 
-    def __init__(self, what: str) -> None:
-        super().__init__(f"{what} is not supported by disen_ops.compat.torch_sparse")
+    def __init__(self, what: str, module: str = __name__) -> None:
+        super().__init__(f"{what} is not supported by {module}")
 
 
 def __getattr__(name: str) -> Any:
@@ -28,6 +29,7 @@ def __getattr__(name: str) -> Any:
 
 def spmm(index: Tensor, value: Tensor, m: int, n: int, matrix: Tensor) -> Tensor:
     """`out[row] += value * matrix[col]`, for edges in any order and `matrix` [..., n, D]."""
+    count("torch_sparse.spmm")
     return structure_of(*ends("spmm: index", index), (int(m), int(n))).multiply(value, matrix)
 
 
@@ -166,6 +168,7 @@ class SparseTensor(metaclass=_Strict):
         if reduce not in ("sum", "add"):
             raise Unsupported(f"reduce={reduce!r}")
         if not isinstance(other, SparseTensor):
+            count("SparseTensor.matmul")
             value = None if self._value is None else self._value.to(other.dtype)
             out = structure_of(self._row, self._col, self._shape).multiply(value, other)
             return out[:, 0] if other.dim() == 1 else out

@@ -1,0 +1,134 @@
+"""torch's products of a sparse and a dense matrix, on our kernels.
+
+Each function returns None for a call whose result or gradients it could not reproduce.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from disen_ops.backends import choice
+from disen_ops.compat.product import product
+from disen_ops.compat.structure import Structure, structure_of
+from disen_ops.graph import Graph
+from disen_ops.ops.registry import wants_grad
+
+_FROM_VALUES = ("SparseCooTensorWithDimsAndTensorsBackward", "SparseCompressedTensorBackward")
+_WITHIN_PATTERN = tuple(
+    f"{name}Backward"
+    for name in (
+        *("Add", "Clone", "Coalesce", "Div", "Mul", "Neg", "Permute"),
+        *("T", "ToCopy", "ToSparse", "ToSparseCsr", "Transpose"),
+    )
+)
+
+
+def is_sparse(value: object) -> bool:
+    return isinstance(value, Tensor) and value.layout is not torch.strided
+
+
+def sparse_mm(a: Any, b: Any) -> Tensor | None:
+    """`torch.sparse.mm`, whose gradient for `a` lies on its pattern."""
+    return _multiply(a, b) if _fits(a, b) else None
+
+
+def mm(a: Any, b: Any) -> Tensor | None:
+    """`torch.mm` and `torch.spmm`, with the sparse matrix on either side."""
+    matrix, x = (a, b) if is_sparse(a) else (b, a)
+    if not _fits(matrix, x) or (wants_grad(matrix) and not _ends_in_values(matrix.grad_fn)):
+        return None
+    if matrix is a:
+        return _multiply(a, b)
+    out = _multiply(b, a.T, transposed=True)
+    return None if out is None else out.T.contiguous()
+
+
+def matmul(a: Any, b: Any) -> Tensor | None:
+    """`mm`, and a sparse matrix times a vector."""
+    if type(b) is not Tensor or is_sparse(b) or b.dim() != 1:
+        return mm(a, b)
+    out = mm(a, b[:, None])
+    return None if out is None else out[:, 0]
+
+
+def suits_kernel(*tensors: Any) -> bool:
+    """Whether these are plain float32 tensors, in a setting where our product is the quicker."""
+    first = tensors[0]
+    if not all(
+        type(t) in (Tensor, torch.nn.Parameter)
+        and (t.dtype, t.device) == (torch.float32, first.device)
+        and not t.is_nested
+        and t.numel() > 0
+        for t in tensors
+    ):
+        return False
+    if not (first.is_cpu or first.is_cuda) or torch.is_autocast_enabled(first.device.type):
+        return False
+    if first.is_cuda and torch.cuda.is_current_stream_capturing():  # a lookup waits for the GPU
+        return False
+    backend = choice.choose("propagate", torch.float32, *tensors)
+    return backend == "native" or (backend == "torch" and first.is_cpu)
+
+
+def _fits(matrix: Any, x: Any) -> bool:
+    return (
+        suits_kernel(matrix, x)
+        and matrix.layout in (torch.sparse_coo, torch.sparse_csr)
+        and x.layout is torch.strided
+        and matrix.dim() == matrix.sparse_dim() == x.dim() == 2
+    )
+
+
+def _ends_in_values(node: Any) -> bool:
+    """Whether only the gradient on the pattern is used. `mm` gives a leaf a dense gradient."""
+    name = "" if node is None else node.name()
+    if name.startswith(_WITHIN_PATTERN):
+        return all(_ends_in_values(before) for before, _ in node.next_functions if before)
+    return name.startswith(_FROM_VALUES)
+
+
+def _multiply(matrix: Tensor, x: Tensor, transposed: bool = False) -> Tensor | None:
+    height, width = matrix.shape
+    if len(x) != (height if transposed else width):
+        return None
+    plain = matrix.detach()
+    if matrix.is_sparse:
+        (rows, cols), values = plain._indices(), plain._values()
+    else:
+        rows, cols, values = plain.crow_indices(), plain.col_indices(), plain.values()
+    try:
+        structure = structure_of(rows, cols, (height, width), compressed=not matrix.is_sparse)
+    except ValueError:  # too large for a Graph, or with indices for torch to complain of
+        return None
+    if not wants_grad(matrix):
+        graph = structure.weighted(values)
+        return product(graph.T if transposed else graph, x)
+    if not matrix.is_sparse and structure.slots is not None:  # no valid CSR: columns out of order
+        return None
+    graph = structure.graph
+    weight = _Weights.apply(matrix, values, structure)  # type: ignore[no-untyped-call]
+    if transposed:
+        graph, weight = graph.T, weight.index_select(0, graph.t_order)
+    return product(graph, x, weight)
+
+
+class _Weights(torch.autograd.Function):
+    """`matrix.coalesce().values()`, with no sort."""
+
+    @staticmethod
+    def forward(ctx: Any, matrix: Tensor, values: Tensor, structure: Structure) -> Tensor:
+        ctx.structure, ctx.layout = structure, matrix.layout
+        return structure.merged(values.clone())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        structure = ctx.structure
+        graph: Graph = structure.graph
+        if ctx.layout is torch.sparse_csr:
+            parts = structure.rows.clone(), structure.cols.clone(), grad.contiguous()
+            return torch.sparse_csr_tensor(*parts, graph.shape, check_invariants=False), None, None
+        coo = torch.sparse_coo_tensor(
+            graph.indices(), grad, graph.shape, is_coalesced=True, check_invariants=False
+        )
+        return coo, None, None
