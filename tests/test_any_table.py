@@ -9,6 +9,7 @@ import re
 
 import pandas as pd
 
+from disen_ops.data import numbering
 from disen_ops.data import text as text_module
 from disen_ops.data.loading import load_split
 from disen_ops.data.split import DataError
@@ -71,8 +72,9 @@ def delimited(draw, header, rows):
     delimiter, end = draw.choice(",,\t\t;| "), draw.choice(["\n", "\r\n", "\r"])
     rows = [list(map(str, row)) for row in [header] * bool(header) + rows]
     style = draw.choice(["minimal", "all", "backslash", "none"])
+    marks = " \t" if delimiter == " " else delimiter
     if style == "none" and not any(
-        re.search(f'[{delimiter}\r\n]|^$|^""?$', v) for r in rows for v in r
+        re.search(f'[{marks}\r\n]|^$|^""?$', v) for r in rows for v in r
     ):
         lines = [delimiter.join(row) + end for row in rows]
     elif style == "backslash":
@@ -115,6 +117,7 @@ def test_exactly_its_pairs_or_a_question(tmp_path, monkeypatch):
         draw = random.Random(seed)
         columns, pairs = table(draw)
         monkeypatch.setattr(text_module, "BLOCK", draw.choice([700, 1 << 21]))
+        monkeypatch.setattr(numbering, "MANY_ROWS", seed % 2 * 1000)
         (tmp_path / "table").write_bytes(written(draw, columns))
         try:
             split = load_split(tmp_path / "table")

@@ -202,6 +202,12 @@ def test_by_default_each_users_latest_are_held_out(ties):
     )
 
 
+def test_a_repeated_pair_happens_when_it_first_does():
+    frame = pd.DataFrame({"user": 1, "item": list("aaabbcc"), "ts": [9, 1, 8, 2, 7, 6, 3]})
+    split = load(frame, split="leave-one-out")
+    assert [named(split, split.part(part)) for part in PARTS] == [{("1", i)} for i in "abc"]
+
+
 def test_a_row_with_no_time_trains():
     frame = FRAME.assign(date=pd.to_datetime([None, *range(59)], unit="D"))
     split = load(frame, test_share=0.7)

@@ -164,8 +164,8 @@ def find_columns(
             places.pop(role, None)
         elif role not in places and (offered[role] or is_needed[role]):
             places[role] = only(role, offered[role])
-    if offered["event"]:
-        places["event"] = offered["event"][0]
+    if plain := [p for p in offered["event"] if not any(v[:1] in ("[", "{") for v in sample(p))]:
+        places["event"] = plain[0]
     return Columns(places, {role: shown[place] for role, place in places.items()}, is_time_sure)
 
 

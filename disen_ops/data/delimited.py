@@ -72,7 +72,7 @@ class _Reader:
                     " delimiter, or see --delimiter and --layout"
                 )
         if self.spanning:
-            rows.notes.append(f"{self.spanning:,} rows have a quoted value that spans lines")
+            rows.notes.append(f"rows with a quoted value that spans lines: {self.spanning:,}")
         return rows
 
     def _parse(self, block: bytes) -> tuple[bytes, pa.Table, NDArray[np.bool_]]:

@@ -48,7 +48,12 @@ def to_events(sources: list[Rows], options: DataOptions, where: str) -> Events:
     try:
         return _Judge(sources, options, where).events()
     finally:
-        pa.default_memory_pool().release_unused()
+        _release()
+
+
+def _release() -> None:
+    """Arrow keeps what it has freed, which is of no use to numpy and torch."""
+    pa.default_memory_pool().release_unused()
 
 
 class _Judge:
@@ -85,6 +90,7 @@ class _Judge:
         is_numbered = all(rows.shape is not None for rows in sources) and options.ids != "text"
         roles = sorted(set(self.chunks) - {*MEASURES, *_IDS * is_numbered}, reverse=True)
         texts = dict(zip(roles, mapped(Coded.of, map(self.chunks.pop, roles)), strict=True))
+        _release()
         if is_numbered:
             ids = [self._row_numbers(axis) for axis in range(2)]
             no_user, no_item = (codes < 0 for codes, _ in ids)
@@ -102,6 +108,7 @@ class _Judge:
             self._drop_by_rating()
         weights = self._weights() if "weight" in self.chunks else None
         times = self._times() if "time" in self.chunks else None
+        _release()
         if not self.keep.any():
             reasons = ", ".join(f"{why}: {count}" for why, count in (+self.dropped).items())
             said = f" (dropped, {reasons})" if reasons else ""
@@ -276,7 +283,7 @@ class _Judge:
             if count == np.count_nonzero(self.keep):
                 self.notes.append(f"{self.names.pop('time')!r} holds no times")
                 return None
-            self.notes.append(f"{count:,} rows have no time, and count as the earliest")
+            self.notes.append(f"rows with no time, which count as the earliest: {count:,}")
             times[is_missing] = -np.inf
         return times
 

@@ -121,7 +121,7 @@ def find_layout(head: str, options: DataOptions, where: str) -> Layout:
     signs = {not _is_like(first, [place]) for place in measures if present([first[place]])}
     if are_labels(first) and delimiter != " ":
         signs = {True} if first[0] == "" or measures[:2] != [0, 1] else set()
-    elif not signs and (is_placed or (len(full) == 1 and _measures([first]))):
+    elif not signs and (is_placed or _measures([first])):
         signs = {False}
     if options.header == "yes" or (options.header is None and signs == {True}):
         return layout(delimiter, line, line + 1, True)

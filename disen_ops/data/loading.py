@@ -104,6 +104,8 @@ def _load(source: Any, options: DataOptions, seed: int, *, is_pooled: bool) -> S
             sources[0].notes.append(f"the folders' names, such as {key.name}, are not read")
     elif isinstance(source, Graph) or hasattr(source, "tocoo"):
         matrix = (source.to_scipy() if isinstance(source, Graph) else source).tocoo(copy=True)
+        if matrix.ndim != 2 or matrix.dtype.kind == "c":
+            raise DataError("a matrix must have two axes, users and items, and real values")
         matrix.sum_duplicates()
         where = "the matrix"
         sources = [read_matrix(matrix.row, matrix.col, matrix.data, matrix.shape, options, where)]

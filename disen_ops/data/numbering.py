@@ -21,6 +21,8 @@ _DAMAGE = {
     r"\n": "spans lines; look for an unmatched quote",
     r"""^\[(\d+|'.*'|".*")(,? .*|,.*)\]$""": "is a list; give each item a row",
 }
+MANY_ROWS = 1 << 22
+_FIRST_BYTES = np.array([256**count - 1 for count in range(9)], np.uint64)
 _AS_TEXT = "or give --ids text to take ids as they are written"
 
 
@@ -34,11 +36,23 @@ class Coded:
     @classmethod
     def of(cls, chunks: list[pa.Array]) -> Self:
         kind = pa.string() if all(c.type == pa.string() for c in chunks) else pa.large_string()
-        filled = (c.fill_null("") if c.null_count else c for c in (c.cast(kind) for c in chunks))
-        coded = pa.chunked_array(filled, kind).dictionary_encode().chunks
+        chunks[:] = (
+            c.cast(kind).fill_null("") if c.null_count else c.cast(kind) for c in chunks if len(c)
+        )
+        # Hashing many ids waits on memory, and a number takes one visit where text takes three.
+        is_many = sum(map(len, chunks)) >= MANY_ROWS
+        if is_short := is_many and kind == pa.string() and all(map(_is_short, chunks)):
+            for place, chunk in enumerate(chunks):
+                chunks[place] = _packed(chunk)
+        coded = (
+            pa.chunked_array(chunks, pa.uint64() if is_short else kind).dictionary_encode().chunks
+        )
         chunks.clear()
         codes = np.concatenate([np.zeros(0, np.int32), *(np.asarray(c.indices) for c in coded)])
-        column = cls(codes, coded[-1].dictionary if coded else pa.array([], kind))
+        values = coded[-1].dictionary if coded else pa.array([], pa.uint64() if is_short else kind)
+        column = cls(
+            codes, pa.array(np.asarray(values).view("S8")).cast(kind) if is_short else values
+        )
         # Printable ASCII with no spaces at its ends is spelled already.
         values = column.values
         is_odd = pc.or_(
@@ -139,6 +153,26 @@ class Coded:
             if top in NULL_WORDS and most >= max(20, 2 * second):
                 return f"{top!r}, in {most:,} rows, may mean none; give --where COLUMN!={top}"
         return None
+
+
+def _bytes(texts: pa.Array) -> tuple[NDArray[np.int32], NDArray[np.uint8]]:
+    """Where each text starts, and all their bytes."""
+    _, offsets, content = texts.buffers()
+    starts = np.frombuffer(offsets, np.int32)[texts.offset :][: len(texts) + 1]
+    return starts - starts[0], np.frombuffer(content, np.uint8)[starts[0] : starts[-1]]
+
+
+def _is_short(texts: pa.Array) -> bool:
+    starts, content = _bytes(texts)
+    return bool(np.diff(starts).max(initial=0) <= 8 and content.all())
+
+
+def _packed(texts: pa.Array) -> pa.Array:
+    """Each text's bytes, padded with zeros, as one number."""
+    starts, content = _bytes(texts)
+    padded = np.concatenate([content, np.zeros(8, np.uint8)])
+    words = np.ndarray(len(content) + 1, "<u8", padded, strides=(1,))
+    return pa.array(words[starts[:-1]] & _FIRST_BYTES[np.diff(starts)])
 
 
 def _matches(values: pa.Array, pattern: str) -> Any:

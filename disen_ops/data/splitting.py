@@ -12,13 +12,14 @@ from disen_ops.data.options import DataOptions
 from disen_ops.data.rows import mapped
 from disen_ops.data.split import DataError, Split, subset
 from disen_ops.graph import Graph
+from disen_ops.graph.csr import merged
 
 _TRAIN, _VALID, _TEST = range(3)
 _CHUNK = 1 << 16
 
 
 def split_events(name: str, events: Events, options: DataOptions, seed: int) -> Split:
-    graph, times = _merged(events, events.times, options, name)
+    graph, times = _merged(events, options, name)
     kind = options.split or ("random" if times is None else "latest")
     if times is None and kind in ("latest", "time"):
         raise DataError(f"--split {kind} needs a table with a time column")
@@ -82,22 +83,22 @@ def _count(dropped: dict[str, int], reason: str, count: int) -> None:
         dropped[reason] = count
 
 
-def _merged(
-    events: Events, times: Tensor | None, options: DataOptions, name: str
-) -> tuple[Graph, Tensor | None]:
+def _merged(events: Events, options: DataOptions, name: str) -> tuple[Graph, Tensor | None]:
     """The distinct pairs and their times. The events' rows are used up, to free their memory."""
     count, shape = len(events.users), (len(events.user_ids), len(events.item_ids))
-    if times is None:
-        graph = Graph.from_edges(events.users, events.items, shape, events.weights)
+    if events.times is None:
+        graph, times = Graph.from_edges(events.users, events.items, shape, events.weights), None
     else:  # an interaction happens when it first does
-        graph, slots = Graph.with_slots(events.users, events.items, shape, events.weights)
-        times = times.new_full((graph.num_edges,), torch.inf).scatter_reduce_(
-            0, slots, times, "amin"
-        )
-        del slots
-    graph = graph.binary() if events.weights is None else graph
+        parts, order, is_first = merged(events.users, events.items, shape, events.weights)
+        events.users = events.items = torch.zeros(0)
+        times, events.times = events.times.index_select(0, order), None
+        del order
+        again = np.flatnonzero(~is_first.numpy())
+        later, times = times[again], torch.from_numpy(times.numpy()[is_first.numpy()])
+        times.scatter_reduce_(0, torch.from_numpy(again - np.arange(len(again)) - 1), later, "amin")
+        graph = Graph(*parts)
     events.users = events.items = torch.zeros(0)
-    events.times = events.weights = None
+    graph = graph.binary() if events.weights is None else graph
     _count(events.protocol["dropped"], "repeated", count - graph.num_edges)
     graph, keep = _core(graph, events, options, name)
     if keep is not None:

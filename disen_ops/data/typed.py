@@ -165,7 +165,12 @@ def _read_columns(
 
 def add_typed(rows: Rows, columns: dict[str, Any]) -> None:
     """Adds columns of any type, by role. A list of items gives a row for each."""
-    flat = {role: _flat(values, role, rows.where) for role, values in columns.items()}
+    flat = {}
+    for role, values in columns.items():
+        try:
+            flat[role] = _flat(values, role, rows.where)
+        except (pa.ArrowNotImplementedError, UnicodeError) as error:
+            raise DataError(f"{rows.where}: cannot read {rows.names[role]!r}: {error}") from None
     lengths = flat["item"][1]
     repeats = 1 if lengths is None else np.maximum(lengths, 1)
     table = {}
@@ -221,8 +226,7 @@ def _flat_objects(values: Any, role: str, where: str) -> tuple[Any, Any]:
     if any(issubclass(kind, (dict, *_CONTAINERS)) for kind in kinds):
         raise DataError(f"{where}: the {role} column holds nested values; give one of plain values")
     if kinds in ({str}, {float}, {datetime.datetime}):
-        with contextlib.suppress(UnicodeError):
-            return _converted(pa.array(cells), role, where), None
+        return _converted(pa.array(cells), role, where), None
     floats = [value for value in cells if isinstance(value, float | np.floating)]
     _converted(pa.array(floats, pa.float64()), role, where)
     texts = zip(spelled(cells), cells, strict=True)

@@ -29,7 +29,16 @@ _DATES = [
         for mark in "/.-"
         for year in ("%y", "%Y")
     ),
-    *("%d-%b-%y", "%d-%b-%Y", "%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y", "%m %d, %Y"),
+    *(
+        "%Y-%m",
+        "%d-%b-%y",
+        "%d-%b-%Y",
+        "%d %b %Y",
+        "%d %B %Y",
+        "%b %d, %Y",
+        "%B %d, %Y",
+        "%m %d, %Y",
+    ),
 ]
 _MOMENT = (
     r"(?s)^(?P<date>.*?)(?:[ T,]+(?P<h>\d\d?):(?P<m>\d\d)(?::(?P<s>\d\d(?:[.,]\d+)?))? ?"
@@ -151,7 +160,7 @@ def _dates(texts: pa.Array, formats: list[str], where: str) -> Floats:
     if (differs := readings[one] != readings[other]).any():
         raise DataError(
             f"{where}: the time {distinct[differs.argmax()]!r} could be {one} or {other};"
-            " choose with --time-format"
+            " choose with --time-format, or give --split random"
         )
     return np.asarray(readings[one][coded.indices])
 
