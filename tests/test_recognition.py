@@ -320,6 +320,14 @@ def test_ids_that_were_damaged(read):
     assert len(read(lines("1234567890123456{i},{u}", "user,item\n")).user_ids) == 40
 
 
+def test_ids_in_powers_of_ten(read):
+    np.savetxt(file := io.StringIO(), np.array(PAIRS, int), delimiter=",")
+    assert named(read(file.getvalue())) == set(PAIRS)
+    assert read("user,item\n99999,a\n1e+05,a\n100001,a\n").user_ids[0] == "100000"
+    with pytest.raises(DataError, match="rounded by a spreadsheet"):
+        read("user,item\n1.23E+05,a\n1.24E+05,a\n")
+
+
 def test_ids_that_look_alike_are_told(read):
     split = read("user,item\n1,a b\n2,a\xa0b\n")
     assert r"kept apart, as 'a\xa0b' from 'a b'" in told(split)

@@ -129,7 +129,7 @@ class _Judge:
             if twins := [*texts.pop("user").twins(), *texts.pop("item").twins()]:
                 one, other = map(ascii, twins[0])
                 self.notes.append(
-                    f"{len(twins):,} ids look like others but are kept apart, as {one} from {other}"
+                    f"ids that look alike are kept apart, as {one} from {other} (of {len(twins):,})"
                 )
         times, weights = (None if column is None else column[kept] for column in (times, weights))
         if times is not None and not sources[0].is_time_sure:

@@ -1,6 +1,7 @@
 """Columns of ids: spelled, checked for damage, and numbered."""
 
 import dataclasses
+import decimal
 import unicodedata
 from typing import Any, Self
 
@@ -16,8 +17,9 @@ from disen_ops.data.values import NULL_WORDS, NULLS
 
 Mask = NDArray[np.bool_]
 
+_POWER = r"^\d(\.\d+)?[eE]\+\d\d$"
 _DAMAGE = {
-    r"^\d(\.\d+)?[eE]\+\d\d$": "was rounded by a spreadsheet; export the column as text",
+    _POWER: "was rounded by a spreadsheet; export the column as text",
     r"\n": "spans lines; look for an unmatched quote",
     r"""^\[(\d+|'.*'|".*")(,? .*|,.*)\]$""": "is a list; give each item a row",
 }
@@ -122,9 +124,22 @@ class Coded:
             (a, b) for a, b, known in zip(odd, plain, is_known, strict=True) if known and a != b
         ]
 
+    def _spell_powers(self) -> bool:
+        """Mends numpy's 1.004e+03 and R's 1e+05, unless digits may have been lost."""
+        is_power = _matches(self.values, _POWER)
+        powers = list(map(decimal.Decimal, self.values.filter(is_power).to_pylist()))
+        written = max(len(power.as_tuple().digits) for power in powers)
+        needed = max(power.adjusted() for power in powers) + 1
+        is_exact = written >= needed or (written == 1 and len(powers) < is_power.false_count)
+        if is_exact := is_exact and needed < 12 and all(power % 1 == 0 for power in powers):
+            self.respell(is_power, pa.array(spelled(powers), self.values.type))
+        return is_exact
+
     def _damage(self, options: DataOptions) -> str | None:
         """What is wrong with the ids. Those that were whole numbers saved as floats are mended."""
         marked = self.values.filter(pc.invert(pc.ascii_is_alnum(self.values)))
+        if _first(marked, _POWER) and self._spell_powers():
+            return self._damage(options)
         if _first(marked, "|".join(_DAMAGE)):
             return next(
                 f"{bad!r} {why}" for p, why in _DAMAGE.items() if (bad := _first(marked, p))
