@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from disen_ops import Graph
-from disen_ops.compat import accelerate, torch_scatter, torch_sparse
+from disen_ops.compat import accelerate, structure, torch_scatter, torch_sparse
 from disen_ops.graph import csr
 
 from .parity import variable
@@ -141,6 +141,18 @@ def test_a_masked_subset_is_not_sorted(form, monkeypatch):
 
     report_of_same_results(run)
     assert len(passes) == 1  # the transpose, for both layers
+
+
+def test_matrices_of_past_steps_are_not_kept():
+    (index, value), x = edges(), torch.randn(5, 3)
+    structure.clear_cache()
+    with accelerate():
+        whole = set()
+        for kept in range(10, 20):
+            matrix_of(index, value) @ x
+            whole.add(structure._recent[0])
+            matrix_of(index[:, :kept], value[:kept].detach()) @ x
+        assert (len(whole), len(structure._recent)) == (1, 3)
 
 
 def test_an_edited_matrix_is_never_stale():

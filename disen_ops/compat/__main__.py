@@ -26,6 +26,8 @@ def main() -> None:
             parser.exit(2, f"error: there is no script {script}\n")
         if not sys.flags.safe_path:
             sys.path[0] = str(Path(script).resolve().parent)
+    # Else faulting in each step's large tensors, 4 KB at a time, can outlast the arithmetic.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     process = os.getpid()
     with keeping_freed_memory():
         acceleration = accelerate()  # never undone: threads and exit handlers may outlast this

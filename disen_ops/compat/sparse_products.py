@@ -98,7 +98,7 @@ def _multiply(matrix: Tensor, x: Tensor, transposed: bool = False) -> Tensor | N
     else:
         rows, cols, values = plain.crow_indices(), plain.col_indices(), plain.values()
     try:
-        structure = structure_of(rows, cols, (height, width), compressed=not matrix.is_sparse)
+        structure = structure_of(rows, cols, (height, width), not matrix.is_sparse, matrix)
     except ValueError:  # too large for a Graph, or with indices for torch to complain of
         return None
     if not wants_grad(matrix):

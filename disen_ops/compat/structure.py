@@ -6,6 +6,7 @@ counters would miss an edit made through `.data` or numpy.
 
 import functools
 import threading
+import weakref
 
 import torch
 from torch import Tensor
@@ -35,6 +36,7 @@ class Structure:
         self.graph, slots = Graph.with_slots(rows, cols, shape)
         in_order = torch.equal(slots, torch.arange(len(slots), device=slots.device))
         self.slots = None if in_order else slots
+        self.sole_owner: weakref.ref[Tensor] | None = None
         self._last_weighted: tuple[Tensor, Graph] | None = None
         parts = *vars(self.graph).values(), self.rows, self.cols, self.slots
         self.nbytes = sum({id(part): part.nbytes for part in parts if part is not None}.values())
@@ -120,15 +122,31 @@ def _is_too_large() -> bool:
     )
 
 
+def _forget_spent() -> None:
+    """Edge dropout makes a matrix for each step. Kept, they would fill the cache for nothing."""
+    spent = [known for known in _recent if known.sole_owner and known.sole_owner() is None]
+    for known in spent[1:]:  # the newest may yet come again, in a copy
+        _recent.remove(known)
+
+
 def structure_of(
-    rows: Tensor, cols: Tensor, shape: tuple[int, int], compressed: bool = False
+    rows: Tensor,
+    cols: Tensor,
+    shape: tuple[int, int],
+    compressed: bool = False,
+    owner: Tensor | None = None,
 ) -> Structure:
+    """`owner` is the sparse tensor that holds the indices, if there is one."""
     key = rows, cols, shape, compressed
     with _lock:
         found = next((known for known in _recent if known.matches(*key)), None)
         if found is None:
+            _forget_spent()
             with torch.inference_mode(False):  # or it could never be used in training
                 found = Structure(*key)
+            found.sole_owner = None if owner is None else weakref.ref(owner)
+        elif found.sole_owner and (owner is None or found.sole_owner() is not owner):
+            found.sole_owner = None
         if not _recent or _recent[0] is not found:
             _recent[:] = [found, *(known for known in _recent if known is not found)][
                 :MAX_STRUCTURES
