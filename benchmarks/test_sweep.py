@@ -34,6 +34,16 @@ SWEEP = {  # a case is one place in each of an op's lists
         "intents": [2, 4, 17, 256, 256, 128],
     },
     "info_nce": {"rows": [64, 500, 4000, 4000, 4000, 20_000], "dim": [64, 256, 8, 33, 256, 16]},
+    "softmax_loss": {
+        "dim": [33, 64, 128, 128, 32],
+        "negatives": [512, 2048, 512, 512, 64],
+        "present": [None, None, 300, 3000, None],
+        "data": [U, HUB, U, U, SMALL],
+    },
+    "edge_dot": {"intents": [1, 8, 3], "width": [64, 4, 33], "data": [U, HUB, SMALL]},
+    "edge_sum": {"intents": [1, 3, 32], "data": [U, HUB, SMALL]},
+    "edge_softmax": {"intents": [1, 3, 32], "data": [U, HUB, SMALL]},
+    "intent_routing": {"intents": [2, 8, 3], "width": [32, 8, 20], "data": [U, HUB, SMALL]},
     "topk": {
         "queries": [1, 1, 7, 2000, 2000, 2000, 50_000],
         "items": [100_000, 1000, 100_000, 20_000, 20_000, 20_000, 200],

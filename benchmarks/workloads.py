@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 
 import disen_ops
-from disen_ops import reference
+from disen_ops import nn, reference
 
 from . import graphs
 from .race import OURS, Workload, with_gradients
-from .rivals import expert, paper
+from .rivals import expert, expert_routing, paper
 
 WALK = {"steps": 4, "alpha": 0.5}
 WALK_TEMPERATURE = 0.25  # on these inputs the walk's mean diagonal is below 0.5
@@ -43,7 +43,7 @@ def contenders(op, inputs, *, graph=None, slow_rivals=True, backward=True, **set
 def experts(op, ours, device):
     """Our own call, on the torch back end."""
     calls = {expert.EXPERT: expert.back_end()(ours)}
-    if op not in ("info_nce", "inter_domain_loss", "topk"):
+    if op not in ("info_nce", "softmax_loss", "inter_domain_loss", "topk"):
         calls[expert.CORNERS] = expert.cutting_corners(device)(ours)
     return calls
 
@@ -88,6 +88,68 @@ def propagate_intents(device="cpu", intents=4, width=8, data=GOWALLA):
     name = f"propagate per intent, K {intents}, d {width}{_on(data)}"
     streamed = 5 * inputs[0].nbytes + 3 * inputs[1].nbytes + 12 * graph.num_edges
     return Workload(name, calls, 2, None, device, streamed)
+
+
+def _edge_op(op, graph, inputs, name, device, **sizes):
+    ours = timed(functools.partial(getattr(disen_ops, op), graph), inputs)
+    literal = timed(functools.partial(getattr(paper, op), graph.edges()), inputs, **sizes)
+    calls = {OURS: ours, "paper style": literal, **experts(op, ours, device)}
+    return Workload(f"{op}, {name}", calls, 2, None, device)
+
+
+def edge_dot(device="cpu", intents=4, width=16, data=GOWALLA):
+    graph = adjacency(device, data)
+    inputs = variables(device, *[(graph.shape[0], intents, width)] * 2)
+    return _edge_op("edge_dot", graph, inputs, f"K {intents}, d {width}{_on(data)}", device)
+
+
+def edge_sum(device="cpu", intents=4, data=GOWALLA, op="edge_sum"):
+    graph = adjacency(device, data)
+    inputs = variables(device, (graph.num_edges, intents))
+    return _edge_op(op, graph, inputs, f"K {intents}{_on(data)}", device, rows=graph.shape[0])
+
+
+def edge_softmax(device="cpu", intents=4, data=GOWALLA):
+    return edge_sum(device, intents, data, "edge_softmax")
+
+
+def intent_routing(device="cpu", intents=4, width=16, data=GOWALLA, slow_rivals=True):
+    graph = adjacency(device, data)
+    inputs, edges = variables(device, (graph.shape[0], intents, width)), graph.edges()
+    ours = timed(nn.IntentRouting(graph, intents), inputs)
+    calls = {OURS: ours, **experts("intent_routing", ours, device)}
+    calls["torch by intent"] = timed(expert_routing.IntentRouting(graph, 2), inputs)
+    if slow_rivals:
+        calls["paper style"] = timed(lambda x: paper.intent_routing(edges, x)[0], inputs)
+    return Workload(f"IntentRouting, K {intents}, d {width}{_on(data)}", calls, 3, None, device)
+
+
+def softmax_loss(device="cpu", dim=128, negatives=512, present=None, data=GOWALLA):
+    """With `present`, only that many users have edges. Every call draws the same shuffles."""
+    graph = graphs.interactions(data)
+    graph = (graph.filtered(graph.edges()[0] < present) if present else graph).to(device)
+    inputs = variables(device, *((size, dim) for size in graph.shape), graph.shape[1:])
+    settings = {"temperature": 0.15, "user_weight": graph.degrees() ** 0.8}
+    generator = torch.Generator(device)
+    mean_of = expert.bare_products(graph.normalized("row"))["embedding_bag"]
+
+    def fused(users, items, bias):
+        draws = {"negatives": negatives, "generator": generator.manual_seed(0)}
+        return disen_ops.softmax_loss(graph, users, items, item_bias=bias, **draws, **settings)
+
+    def by_group(*tables):
+        users, items, count = reference.shuffles(graph, negatives, generator.manual_seed(0))
+        users = users[graph.degrees()[users] > 0]
+        groups = [(users[group::count], items[group::count]) for group in range(count)]
+        return paper.softmax_loss(mean_of, groups, *tables, **settings)
+
+    ours = timed(fused, inputs)
+    calls = {OURS: ours, "paper style": timed(by_group, inputs)}
+    calls |= experts("softmax_loss", ours, device)
+    name = f"softmax_loss, D {dim}, {negatives} negatives{_on(data)}"
+    name += f", {present} users" if present else ""
+    flops = 6 * (present or graph.shape[0]) * negatives * dim
+    return Workload(name, calls, 2.5, flops, device)
 
 
 def masked_propagate(device="cpu", dim=32, data=GOWALLA, slow_rivals="compiled"):

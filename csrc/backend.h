@@ -5,6 +5,7 @@
 
 #include "affinity_walk/affinity_walk.h"
 #include "contrast/contrast.h"
+#include "edges/edges.h"
 #include "intent_aggregate/intent_aggregate.h"
 #include "intent_attention/intent_attention.h"
 #include "inter_domain_loss/inter_domain_loss.h"
@@ -19,6 +20,11 @@
   X(UnitBackwardArgs)            \
   X(PropagateArgs)               \
   X(PropagateBackwardArgs)       \
+  X(EdgeSumArgs)                 \
+  X(EdgeSpreadArgs)              \
+  X(EdgeSoftmaxArgs)             \
+  X(RoutingArgs)                 \
+  X(RoutingBackwardArgs)         \
   X(MaskedPropagateArgs)         \
   X(MaskedPropagateBackwardArgs) \
   X(IntentAttentionArgs)         \

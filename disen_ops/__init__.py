@@ -11,6 +11,7 @@ if startup.is_command():  # OpenMP reads its variables when torch loads
 from disen_ops import reference
 from disen_ops.graph import Graph
 from disen_ops.ops.affinity_walk import affinity_walk
+from disen_ops.ops.edges import edge_dot, edge_softmax, edge_sum
 from disen_ops.ops.info_nce import info_nce
 from disen_ops.ops.intent_aggregate import intent_aggregate
 from disen_ops.ops.intent_attention import intent_attention
@@ -32,6 +33,9 @@ if TYPE_CHECKING:
 __all__ = [
     "Graph",
     "affinity_walk",
+    "edge_dot",
+    "edge_softmax",
+    "edge_sum",
     "info_nce",
     "intent_aggregate",
     "intent_attention",

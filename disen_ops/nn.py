@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from disen_ops import (
     affinity_walk,
+    edge_dot,
     info_nce,
     intent_aggregate,
     intent_attention,
@@ -16,6 +17,9 @@ from disen_ops import (
 )
 from disen_ops.functional import dropout
 from disen_ops.graph import Graph
+from disen_ops.ops.edges import routing_weights
+from disen_ops.ops.unit import unit
+from disen_ops.precision import summing_dtype
 from disen_ops.reference import Reduction
 
 
@@ -82,6 +86,73 @@ class IntentConv(GraphHolder):
         return intent_aggregate(self.graph, x, self.w1, self.w2, self.negative_slope, rows=rows)
 
 
+class IntentRouting(GraphHolder):
+    """DGCF's layer (Wang et al., SIGIR 2020), which shares each edge among the intents.
+
+    Each of the `iterations` does this for every intent, from logits that start equal::
+
+        share[i, j] = softmax over the intents of logits[i, j]
+        out[i] = sum_j share[i, j] * x[j] / sqrt(degree[i] * degree[j]), degree = share's row sums
+        logits[i, j] += unit(out[i]) @ tanh(unit(x[j]))
+
+    Args:
+        graph: with each edge in both directions, as `Graph.bipartite()` has. Weights are unused.
+        normalize: False leaves `unit` out, as the paper does. Its authors' code has it.
+    """
+
+    def __init__(
+        self, graph: Graph, intents: int = 4, iterations: int = 2, normalize: bool = True
+    ) -> None:
+        super().__init__(graph)
+        if not (graph.offsets.equal(graph.t_offsets) and graph.cols.equal(graph.t_cols)):
+            raise ValueError("IntentRouting: graph must be symmetric; see Graph.bipartite()")
+        for name, count in ("intents", intents), ("iterations", iterations):
+            if not isinstance(count, int) or count < 1:
+                raise ValueError(f"IntentRouting: {name} must be 1 or more, not {count!r}")
+        self.graph = graph.binary().normalized("sym")  # the weights that equal logits give
+        self.intents, self.iterations, self.normalize = intents, iterations, normalize
+
+    def forward(self, x: Tensor, logits: Tensor | None = None) -> Tensor:
+        """The last `out`, shaped like x: [N, intents * d] or [N, intents, d].
+
+        `logits` [E, intents], in the order of `graph.edges()`, replaces the equal start.
+        """
+        return self._routed(x, logits, self.iterations - 1)[0]
+
+    def route(self, x: Tensor, logits: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The same, and the logits after the last iteration, from which a next layer may start."""
+        out, logits = self._routed(x, logits, self.iterations)
+        assert logits is not None
+        return out, logits
+
+    def _routed(
+        self, x: Tensor, logits: Tensor | None, updates: int
+    ) -> tuple[Tensor, Tensor | None]:
+        graph, intents = self.graph, self.intents
+        is_flat = x.dim() == 2 and x.shape[1] % intents == 0
+        if not is_flat and (x.dim() != 3 or x.shape[1] != intents):
+            raise ValueError(
+                f"IntentRouting: x must be [N, {intents} d] or [N, {intents}, d],"
+                f" not {list(x.shape)}"
+            )
+        if logits is not None and logits.shape != (graph.num_edges, intents):
+            raise ValueError(
+                f"IntentRouting: logits must be [{graph.num_edges}, {intents}],"
+                f" not {list(logits.shape)}"
+            )
+        parts = x.unflatten(1, (intents, x.shape[1] // intents)) if is_flat else x
+        parts = parts.to(summing_dtype(x.dtype))
+        keys = (unit(parts) if self.normalize else parts).tanh() if updates else parts
+        for step in range(self.iterations):
+            out = propagate(
+                graph, parts, None if logits is None else routing_weights(graph, logits)
+            )
+            if step < updates:
+                gains = edge_dot(graph, unit(out) if self.normalize else out, keys)
+                logits = gains if logits is None else gains.add_(logits)
+        return out.reshape(x.shape).to(x.dtype), logits
+
+
 class MaskedPropagation(GraphHolder):
     """`masked_propagate` on a fixed graph."""
 
@@ -120,11 +191,23 @@ class AffinityWalk(nn.Module):
 class InfoNCE(nn.Module):
     """`info_nce` with fixed settings."""
 
-    def __init__(self, temperature: float, reduction: Reduction = "mean") -> None:
+    def __init__(
+        self,
+        temperature: float,
+        reduction: Reduction = "mean",
+        *,
+        normalize: bool = True,
+        exclude_positive: bool = False,
+    ) -> None:
         super().__init__()
         self.temperature, self.reduction = temperature, reduction
+        self.normalize, self.exclude_positive = normalize, exclude_positive
 
     def forward(self, anchor: Tensor, positive: Tensor, negatives: Tensor | None = None) -> Tensor:
         return info_nce(
-            anchor, positive, negatives, temperature=self.temperature, reduction=self.reduction
+            *(anchor, positive, negatives),
+            temperature=self.temperature,
+            reduction=self.reduction,
+            normalize=self.normalize,
+            exclude_positive=self.exclude_positive,
         )

@@ -58,6 +58,38 @@ def propagate(
 
 
 @full_precision()
+def edge_dot(graph: Graph, a: Tensor, b: Tensor) -> Tensor:
+    heads, tails = graph.edges()
+    return (a.index_select(0, heads) * b.index_select(0, tails)).sum(dim=-1)
+
+
+@full_precision()
+def edge_sum(graph: Graph, values: Tensor) -> Tensor:
+    zeros = values.new_zeros((graph.shape[0], *values.shape[1:]))
+    return zeros.index_add(0, graph.edges()[0], values)
+
+
+@full_precision()
+def edge_softmax(graph: Graph, scores: Tensor) -> Tensor:
+    heads = graph.edges()[0]
+    places = heads.view(-1, *[1] * (scores.dim() - 1)).expand_as(scores)
+    tops = scores.new_full((graph.shape[0], *scores.shape[1:]), torch.finfo(scores.dtype).min)
+    terms = (scores - tops.detach().scatter_reduce(0, places, scores.detach(), "amax")[heads]).exp()
+    totals = edge_sum(graph, terms)
+    return terms / totals.masked_fill(totals == 0, 1).index_select(0, heads)
+
+
+@full_precision()
+def routing_weights(graph: Graph, logits: Tensor) -> Tensor:
+    """Each edge's softmax over its [E, K] logits, divided by the roots of its ends' degrees."""
+    (heads, tails), shares = graph.edges(), logits.softmax(dim=1)
+    degree = edge_sum(graph, shares)
+    tiny = degree < 1e-12
+    root = degree.masked_fill(tiny, 1).rsqrt().masked_fill(tiny, 0)
+    return root.index_select(0, heads) * shares * root.index_select(0, tails)
+
+
+@full_precision()
 def intent_aggregate(
     graph: Graph,
     x: Tensor,
@@ -98,8 +130,11 @@ def info_nce(
     reduction: Reduction = "mean",
     method: Method = "exact",
     count: Tensor | None = None,
+    normalize: bool = True,
+    exclude_positive: bool = False,
 ) -> Tensor:
-    return info_nce_with(unit, anchor, positive, negatives, temperature, reduction, method, count)
+    settings = temperature, reduction, method, count, exclude_positive
+    return info_nce_with(unit if normalize else torch.clone, anchor, positive, negatives, *settings)
 
 
 @full_precision(loss=True)
@@ -112,6 +147,7 @@ def info_nce_with(
     reduction: Reduction,
     method: Method,
     count: Tensor | None,
+    exclude_positive: bool = False,
 ) -> Tensor:
     """`info_nce` on any back end's `unit`, which is all that "moments" needs of one."""
     rows, absent = anchor.new_full((), max(anchor.shape[0], 1)), None
@@ -119,12 +155,16 @@ def info_nce_with(
         absent = torch.arange(anchor.shape[0], device=anchor.device) >= count
         anchor, positive = (view.masked_fill(absent[:, None], 0) for view in (anchor, positive))
         rows = rows.minimum(count.clamp(min=1))
+    if exclude_positive:  # a lone row has no denominator
+        absent = (rows < 2).expand(anchor.shape[0]) | (False if absent is None else absent)
     anchor, positive = unit(anchor), unit(positive)
     keys = positive if negatives is None else unit(negatives)
     if method == "exact":
         logits = anchor @ keys.T / temperature
         if absent is not None and negatives is None:
-            logits = logits.masked_fill(absent & ~absent[:, None], -torch.inf)
+            own = torch.eye(anchor.shape[0], dtype=torch.bool, device=anchor.device)
+            skipped = absent | own if exclude_positive else absent
+            logits = logits.masked_fill(skipped & ~absent[:, None], -torch.inf)
         losses = logits.logsumexp(dim=-1) - (anchor * positive).sum(dim=-1) / temperature
     else:
         size = rows if negatives is None else keys.new_full((), max(keys.shape[0], 1))

@@ -10,20 +10,25 @@ from torch import Tensor
 import disen_ops
 from disen_ops import reference
 from disen_ops.graph import Graph
+from disen_ops.ops.edges import routing_weights
+from disen_ops.ops.unit import unit
 
 Arguments = dict[str, Any]
 Outcome = dict[str, Tensor]
 
 
+_PRIVATE: dict[str, Callable[..., Any]] = {"unit": unit, "routing_weights": routing_weights}
+
+
 def function(op: str) -> Callable[..., Any]:
-    """The op of this name. `unit` alone is not public."""
-    found: Callable[..., Any] = getattr(disen_ops.ops.unit if op == "unit" else disen_ops, op)
+    """The op of this name."""
+    found: Callable[..., Any] = _PRIVATE.get(op) or getattr(disen_ops, op)
     return found
 
 
 def samples() -> dict[str, Arguments]:
     """The public ops' small samples."""
-    return {op: arguments for op, arguments in all_samples().items() if op != "unit"}
+    return {op: arguments for op, arguments in all_samples().items() if op not in _PRIVATE}
 
 
 def all_samples(*, large: bool = False) -> dict[str, Arguments]:
@@ -47,6 +52,7 @@ def all_samples(*, large: bool = False) -> dict[str, Arguments]:
     ends = torch.randint(nodes - 3, (2, size(300, 400_000)), generator=generator, device="cpu")
     graph = Graph.from_edges(ends[0], ends[1], (nodes, nodes)).normalized()
     seen = graph.select(torch.arange(batch, device="cpu"))
+    part = size(5, 16)
     walk = {"steps": 3, "alpha": 0.4}
     found: dict[str, Arguments] = {
         "propagate": {
@@ -104,6 +110,10 @@ def all_samples(*, large: bool = False) -> dict[str, Arguments]:
             "user_weight": constant(size(53, 2048)).abs().requires_grad_(),
             "item_bias": variable(nodes),
         },
+        "edge_dot": {"graph": graph, "a": variable(nodes, 4, part), "b": variable(nodes, 4, part)},
+        "edge_sum": {"graph": graph, "values": variable(graph.num_edges, 4)},
+        "edge_softmax": {"graph": graph, "scores": variable(graph.num_edges, size(3, 4))},
+        "routing_weights": {"graph": graph, "logits": variable(graph.num_edges, 4)},
     }
     if large:  # their backward passes are torch's on every back end
         for op, name in (("affinity_walk", "z"), ("topk", "queries"), ("topk", "items")):
@@ -118,7 +128,11 @@ def variants(op: str) -> list[Arguments]:
     changes: dict[str, list[Arguments]] = {
         "propagate": [{"weight": None}, {"rows": rows}],
         "intent_aggregate": [{"rows": rows}],
-        "info_nce": [{"count": count}, {"count": count, "reduction": "none", **cold}],
+        "info_nce": [
+            {"count": count},
+            {"count": count, "reduction": "none", **cold},
+            {"count": count, "normalize": False, "exclude_positive": True, "temperature": 4.0},
+        ],
         "softmax_loss": [
             {"negatives": 10, "generator": torch.Generator().manual_seed(2)},
             {"user_weight": None, "item_bias": None, **cold},

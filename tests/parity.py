@@ -3,9 +3,8 @@
 import torch
 from hypothesis import strategies as st
 
-import disen_ops
 from disen_ops import Graph, reference
-from disen_ops.selfcheck import converted, outcome
+from disen_ops.selfcheck import converted, function, outcome
 
 EPSILON = torch.finfo(torch.float32).eps
 
@@ -45,7 +44,7 @@ def hub_graph(symmetric=False):
 
 def run(op, device, **arguments):
     """The op's result and gradients by name, back on the CPU."""
-    return outcome(getattr(disen_ops, op), converted(arguments, device))
+    return outcome(function(op), converted(arguments, device))
 
 
 def assert_parity(op, device, *, terms=1.0, **arguments):

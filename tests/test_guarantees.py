@@ -281,6 +281,10 @@ ACCEPTED = {
     "intent_attention_backward": {"prototypes": WIDTH},
     "affinity_walk": {"z": [*ROWS, "empty 1", *WIDTH, "half 2", "twice 2"]},
     "topk": {"items": ROWS},
+    "edge_sum": {"values": WIDTH, "offsets": ["twice 0"]},
+    "edge_sum_backward": {"grad": WIDTH},
+    "edge_softmax": {"scores": WIDTH, "offsets": ["twice 0"]},
+    "edge_softmax_backward": {"offsets": ["twice 0"]},
 }
 """The changes that a raw op cannot see: in a size that no other argument shares, in the order of
 a graph's offsets, which `Graph` checks, or in the transpose, which a forward pass only hands on to

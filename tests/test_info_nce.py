@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from disen_ops import info_nce, intra_domain_loss, native, reference
+from disen_ops import backends, info_nce, intra_domain_loss, native, reference
 from disen_ops.selfcheck import converted, outcome
 
 from .parity import assert_parity, batches, seeds, variable, widths
@@ -27,6 +27,61 @@ def test_parity(device, seed, rows, others, width, temperature, reduction):
         reduction=reduction,
         terms=1 / temperature,
     )
+
+
+@given(
+    seeds, batches, widths, temperatures, reductions, st.sampled_from([0.01, 1, 30]), st.booleans()
+)
+def test_inner_products(device, seed, rows, width, temperature, reduction, size, apart):
+    torch.manual_seed(seed)
+    views = {"anchor": variable(rows, width), "positive": variable(rows, width)}
+    views |= {"negatives": variable(37, width)} if apart else {}
+    views["anchor"].detach().mul_(size)
+    temperature *= size * width**0.5
+    settings = {"temperature": temperature, "reduction": reduction, "normalize": False}
+    terms = max(size * width, 4 * size, 4) / temperature
+    assert_parity("info_nce", device, **views, **settings, terms=terms)
+
+
+@given(seeds, batches, widths, temperatures, reductions)
+def test_parity_without_the_positive(device, seed, rows, width, temperature, reduction):
+    torch.manual_seed(seed)
+    views = {"anchor": variable(rows, width), "positive": variable(rows, width)}
+    settings = {"temperature": temperature, "reduction": reduction, "exclude_positive": True}
+    assert_parity("info_nce", device, **views, **settings, terms=1 / temperature)
+
+
+@pytest.mark.parametrize("normalize", [True, False])
+@pytest.mark.parametrize("count", [0, 1, 2, 67])
+def test_an_excluded_positive_may_dwarf_the_rest(device, normalize, count):
+    view = torch.randn(70, 40)
+    view[count:] = torch.nan
+    rows = reference.unit(view[:count].double()) if normalize else view[:count].double()
+    logits = rows @ rows.T / 0.04
+    expected = torch.zeros(70)
+    if count > 1:
+        others = logits.clone().fill_diagonal_(-torch.inf)
+        expected[:count] = others.logsumexp(dim=1) - logits.diagonal()
+    arguments = {"anchor": view.requires_grad_(), "positive": view, "count": torch.tensor(count)}
+    arguments |= {"temperature": 0.04, "normalize": normalize, "exclude_positive": True}
+    for function, where in ((info_nce, device), (reference.info_nce, "cpu")):
+        found = outcome(function, converted(arguments | {"reduction": "none"}, where))
+        torch.testing.assert_close(found["out"], expected)
+        assert all(value.isfinite().all() for value in found.values())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"exclude_positive": True, "negatives": torch.ones(5, 3)},
+        {"exclude_positive": True, "method": "moments"},
+        {"normalize": False, "method": "moments"},
+        {"normalize": "no"},
+    ],
+)
+def test_options_that_cannot_hold_are_refused(options):
+    with pytest.raises((TypeError, ValueError), match=f"^info_nce: .*{next(iter(options))}"):
+        info_nce(*torch.ones(2, 5, 3), temperature=1, **options)
 
 
 def test_many_rows(device, threads):
@@ -69,7 +124,7 @@ def test_zero_vector_gets_no_gradient(device):
 def bf16(monkeypatch):
     monkeypatch.setattr(native, "bf16_dots", True)
     isa = native.library.current_isa
-    return lambda: isa() in ("baseline", "avx2") or native.library.has_fast_bf16()
+    return lambda: isa() != "avx512" or native.library.has_fast_bf16()
 
 
 def under_autocast(op):
@@ -98,6 +153,8 @@ def test_bf16_on_many_rows_and_intents(device, bf16, threads):
     assert_bf16_parity(
         info_nce, anchor=variable(701, 33), positive=variable(701, 33), temperature=1
     )
+    views = {"anchor": variable(201, 33), "positive": variable(201, 33)}
+    assert_bf16_parity(info_nce, **views, temperature=0.2, exclude_positive=True)
     assert_bf16_parity(
         intra_domain_loss,
         online=variable(131, 3, 17),
@@ -110,6 +167,8 @@ def test_bf16_on_many_rows_and_intents(device, bf16, threads):
 
 
 def test_bf16_needs_autocast_and_a_mild_temperature(device, bf16):
+    if device == "cuda" or backends.choices("cpu")["info_nce"] != "native":
+        pytest.skip("only the kernels that take CPU tensors follow the CPU's autocast")
     views = torch.randn(2, 100, 32)
     for temperature, is_rounded in ((0.2, bf16()), (0.01, False)):
         settings = {"temperature": temperature, "reduction": "none"}

@@ -43,6 +43,7 @@ def test_memory_per_edge_does_not_grow_with_width(backend):
         for op in (
             lambda graph, x=x: disen_ops.masked_propagate(graph, x, x),
             lambda graph, x=x: disen_ops.propagate(graph, x, variable(graph.num_edges)),
+            lambda graph, x=x: disen_ops.edge_dot(graph, x, x),
             lambda graph, x=x, w=weights: disen_ops.intent_aggregate(graph, x, w, w),
         ):
             small, large = (
@@ -56,7 +57,9 @@ def test_memory_per_edge_does_not_grow_with_width(backend):
 def test_no_score_matrix(backend):
     torch.set_num_threads(min(2, before := torch.get_num_threads()))  # each thread has a block
     a, b = variable(4_000, 16), variable(4_000, 16)
+    graph = Graph.from_edges(*torch.randint(4_000, (2, 9_000)), (4_000, 4_000))
     calls = [
+        lambda: disen_ops.softmax_loss(graph, a, b, temperature=0.2),
         lambda: disen_ops.info_nce(a, b, temperature=0.2),
         lambda: disen_ops.info_nce(a, b, temperature=0.01, reduction="none"),
         lambda: disen_ops.topk(a, b, 3)[0],

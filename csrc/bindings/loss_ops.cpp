@@ -18,18 +18,22 @@ void clear_from(const Tensor& out, int64_t row) {
 // Returns each row's weighted loss, and the gradients of their sum: with `want_grad` for anchor
 // and positive, and with `want_negative` as well for the denominator, whichever tensor that is.
 // With a `count`, only that many rows of anchor and positive exist, and the others get zeros.
-std::tuple<Tensor, Tensor, Tensor, Tensor> contrast(Call& call, const Tensor& anchor,
-                                                    const Tensor& positive,
-                                                    const Optional& negatives, double temperature,
-                                                    bool mean, const Optional& row_weight,
-                                                    bool bf16, bool want_grad, bool want_negative,
-                                                    const Optional& count) {
+std::tuple<Tensor, Tensor, Tensor, Tensor> contrast(
+    Call& call, const Tensor& anchor, const Tensor& positive, const Optional& negatives,
+    double temperature, bool mean, const Optional& row_weight, bool bf16, bool want_grad,
+    bool want_negative, const Optional& count, bool normalize, bool exclude) {
   const Shape sizes = call.shape(anchor, "anchor", 2);
   const Shape others{negatives ? call.shape(*negatives, "negatives", 2)[0] : sizes[0], sizes[1]};
   call.require(others[0] > 0 || sizes[0] == 0, "negatives cannot be empty");
   want_negative &= want_grad;
-  Units a = call.units(anchor, "anchor", sizes), p = call.units(positive, "positive", sizes);
-  const Units n = negatives ? call.units(*negatives, "negatives", others) : p;
+  call.require(!(exclude && negatives), "exclude_positive needs the positives as the negatives");
+  call.require(sizes[1] > 0, "vectors cannot be empty");
+  auto vectors = [&](const Tensor& tensor, const char* name, const Shape& shape) {
+    if (normalize) return call.units(tensor, name, shape);
+    return Units{shape[0], shape[1], const_cast<float*>(call.input(tensor, name, shape)), nullptr};
+  };
+  Units a = vectors(anchor, "anchor", sizes), p = vectors(positive, "positive", sizes);
+  const Units n = negatives ? vectors(*negatives, "negatives", others) : p;
   const Tensor loss = call.empty({sizes[0]});
   const Tensor grad_a = call.empty(sizes, want_grad), grad_p = call.empty(sizes, want_grad);
   const Tensor grad_n = call.empty(others, want_negative && negatives);
@@ -40,12 +44,27 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> contrast(Call& call, const Tensor& an
     call.require(a.rows >= 0 && a.rows <= sizes[0], "count must lie between 0 and anchor's rows");
     for (const Tensor& out : {loss, grad_a, grad_p}) clear_from(out, a.rows);
   }
-  call.run(ContrastArgs{a.rows, negatives ? n.rows : p.rows, 1, sizes[1],
+  call.run(ContrastArgs{a.rows,
+                        negatives ? n.rows : p.rows,
+                        1,
+                        sizes[1],
                         call.inverse_temperature(temperature),
                         mean && !a.count ? mean_weight(a.rows) : 1,
-                        row_weight ? call.input(*row_weight, "grad", {sizes[0]}) : nullptr, a.unit,
-                        p.unit, n.unit, data(loss), data(grad_a), data(grad_p),
-                        data(want_negative && !negatives ? grad_p : grad_n), bf16, a.count, mean});
+                        row_weight ? call.input(*row_weight, "grad", {sizes[0]}) : nullptr,
+                        a.unit,
+                        p.unit,
+                        n.unit,
+                        data(loss),
+                        data(grad_a),
+                        data(grad_p),
+                        data(want_negative && !negatives ? grad_p : grad_n),
+                        bf16,
+                        normalize,
+                        !negatives,
+                        exclude,
+                        a.count,
+                        mean});
+  if (!normalize) return {loss, grad_a, grad_p, grad_n};
   call.unit_backward(a, data(grad_a));
   call.unit_backward(p, data(grad_p));
   call.unit_backward(n, data(grad_n));
@@ -56,21 +75,24 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> info_nce(Tensor anchor, Tensor positi
                                                     Optional negatives, double temperature,
                                                     std::string reduction, bool bf16,
                                                     bool want_grad, bool want_negative,
-                                                    Optional count) {
+                                                    Optional count, bool normalize,
+                                                    bool exclude_positive) {
   Call call("info_nce", anchor);
-  auto result = contrast(call, anchor, positive, negatives, temperature, reduction == "mean",
-                         std::nullopt, bf16, want_grad, want_negative, count);
+  auto result =
+      contrast(call, anchor, positive, negatives, temperature, reduction == "mean", std::nullopt,
+               bf16, want_grad, want_negative, count, normalize, exclude_positive);
   if (reduction != "none") std::get<0>(result) = call.total(std::get<0>(result));
   return result;
 }
 
 std::tuple<Tensor, Tensor, Tensor> info_nce_backward(Tensor grad, Tensor anchor, Tensor positive,
                                                      Optional negatives, double temperature,
-                                                     bool want_negative, Optional count) {
+                                                     bool want_negative, Optional count,
+                                                     bool normalize, bool exclude_positive) {
   Call call("info_nce_backward", grad);
   const auto [loss, grad_a, grad_p, grad_n] =
       contrast(call, anchor, positive, negatives, temperature, false, grad, false, true,
-               want_negative, count);
+               want_negative, count, normalize, exclude_positive);
   return {grad_a, grad_p, grad_n};
 }
 
@@ -169,11 +191,13 @@ DISEN_OP(softmax_loss,
          "bool want_grad) -> (Tensor, Tensor, Tensor, Tensor, Tensor)")
 DISEN_OP(info_nce,
          "(Tensor anchor, Tensor positive, Tensor? negatives, float temperature, str reduction, "
-         "bool bf16, bool want_grad, bool want_negative, Tensor? count=None) -> (Tensor, Tensor, "
+         "bool bf16, bool want_grad, bool want_negative, Tensor? count=None, bool normalize=True, "
+         "bool exclude_positive=False) -> (Tensor, Tensor, "
          "Tensor, Tensor)")
 DISEN_OP(info_nce_backward,
          "(Tensor grad, Tensor anchor, Tensor positive, Tensor? negatives, float temperature, "
-         "bool want_negative, Tensor? count=None) -> (Tensor, Tensor, Tensor)")
+         "bool want_negative, Tensor? count=None, bool normalize=True, bool "
+         "exclude_positive=False) -> (Tensor, Tensor, Tensor)")
 DISEN_OP(intra_domain_loss,
          "(Tensor online, Tensor target, float temperature, int steps, float affinity_temperature, "
          "float alpha, bool bf16, bool want_grad) -> (Tensor, Tensor)")

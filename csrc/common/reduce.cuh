@@ -5,7 +5,6 @@
 
 namespace disen::gpu {
 
-// Both start from 0.
 struct Add {
   __device__ float operator()(float a, float b) const { return a + b; }
 };
@@ -32,7 +31,7 @@ struct Partial {
   __device__ float operator()(int64_t at) const { return values[at]; }
 };
 
-// Combines value(i) for each i below count.
+// Combines 0 and value(i) for each i below count.
 template <class Combine, class Value>
 const float* reduce(Context& context, int64_t count, Value value) {
   const int64_t runs = larger(1, smaller(ceil_div(count, 16 * kWarp), 2048));

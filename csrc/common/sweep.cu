@@ -3,14 +3,15 @@
 namespace disen::gpu {
 
 Laid lay_out(Context& context, const float* table, Count count, int64_t heads, int64_t width,
-             int roles) {
+             int roles, const float* bound) {
   const int64_t chunks = ceil_div(width, kTile), size = heads * count.tiles() * chunks;
   const Laid laid{count,
                   heads,
                   chunks,
                   roles & kQueries ? scratch<Left>(context, size) : nullptr,
                   roles & kKeys ? scratch<Right>(context, size) : nullptr,
-                  roles & kValues ? scratch<Right>(context, size) : nullptr};
+                  roles & kValues ? scratch<Right>(context, size) : nullptr,
+                  bound};
   lay_out(context, table, width, laid);
   return laid;
 }
@@ -22,7 +23,7 @@ void lay_out(Context& context, const float* table, int64_t width, const Laid& la
     const int64_t top = int64_t{next_index(index, laid.count.tiles())} * kTile;
     const Matrix head{table + index * width, laid.count.get(), width, laid.heads * width};
     if (top >= head.rows) return;
-    const auto halves = Halves<true>::of(head.read(top, left), same(kUp));
+    const auto halves = Halves<true>::of(head.read(top, left), same(kUp / laid.size()));
     if (laid.queries) laid.queries[at].put(halves);
     if (laid.keys) laid.keys[at].put(halves);
     if (laid.values) laid.values[at].put(halves.transposed());

@@ -32,7 +32,10 @@ struct Laid {
   int64_t heads, chunks;
   Left* queries;  // each is null unless the table has that role
   Right* keys;
-  Right* values;  // each factor transposed, to multiply over the rows
+  Right* values;                 // each factor transposed, to multiply over the rows
+  const float* bound = nullptr;  // a power of two by which the table was divided
+
+  __device__ float size() const { return bound ? *bound : 1.0f; }
 
   __device__ int64_t at(int64_t head, int64_t tile) const {
     return (head * count.tiles() + tile) * chunks;
@@ -41,9 +44,10 @@ struct Laid {
 
 enum Role { kQueries = 1, kKeys = 2, kValues = 4 };
 
-// Lays out numbers within [-1, 1], times kUp, for a sum of roles.
+// Lays out numbers within [-1, 1], or within a `bound` on the device, times kUp, for a sum of
+// roles.
 Laid lay_out(Context& context, const float* table, Count count, int64_t heads, int64_t width,
-             int roles);
+             int roles, const float* bound = nullptr);
 // The same, into the memory of an earlier table of that shape.
 void lay_out(Context& context, const float* table, int64_t width, const Laid& laid);
 

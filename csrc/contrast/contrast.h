@@ -15,18 +15,21 @@ struct ContrastArgs {
   int64_t rows, negatives, heads, width;
   float inverse_temperature, weight;
   const float* row_weight;  // [rows], or null for ones
-  const float* anchor;      // [rows, heads, width], unit vectors
+  const float* anchor;      // [rows, heads, width]
   const float* positive;    // [rows, heads, width]
-  const float* negative;    // [negatives, heads, width], at least one; unit vectors
+  const float* negative;    // [negatives, heads, width], at least one
   float* loss;              // [rows, heads]
   // Each may be null. The last two need one head and grad_anchor. When the positives are the
   // negatives they may be one array, which then gets the sum.
   float* grad_anchor;
   float* grad_positive;
   float* grad_negative;
-  bool bf16;  // allows products of reduced precision
+  bool bf16;             // allows products of reduced precision
+  bool units = true;     // whether anchors and negatives are unit vectors
+  bool paired = false;   // whether the negatives are the positives
+  bool exclude = false;  // with `paired`, j skips i. A lone row then gets zeros
   // The rest is for the CUDA kernels, and needs one head. Only the first *count rows exist, also as
-  // negatives when `negative` is `positive`; the others get zeros. Null for every row.
+  // negatives if `paired`; the others get zeros. Null for every row.
   const int64_t* count = nullptr;
   bool mean = false;  // with a count, `weight` is to be divided by it
 };

@@ -58,7 +58,7 @@ void contrast(Context& context, const ContrastArgs& args, const HeadKeys& negati
     const FlushDenormals flush;
     float *queries = buffers[worker], *mean = queries + spread_stride(padded) * kBlock;
     float *tops = mean + padded * kBlock, *weights = tops + chunks * kBlock;
-    const Sweep work{queries, args.grad_anchor ? mean : nullptr, weights, kept ? tops : nullptr};
+    Sweep work{queries, args.grad_anchor ? mean : nullptr, weights, kept ? tops : nullptr};
     if (kept) clear(grad_negative[worker], kept * padded);
     for_blocks(first_panel, last_panel, args.rows, [&](int64_t head, int64_t first, int64_t count) {
       const Keys keys = negatives[head];
@@ -66,8 +66,9 @@ void contrast(Context& context, const ContrastArgs& args, const HeadKeys& negati
           keys, pairs ? pairs + head * PairedKeys::floats(keys.count, width) : queries);
       const int64_t start = first * stride + head * width;
       to_lanes(args.anchor + start, stride, count, width, queries, kBlock);
+      if (args.exclude) work.offsets.own = first;
       const Normaliser norm =
-          pairs ? paired.sweep(scale, work) : sweep(keys, count, scale, true, work);
+          pairs ? paired.sweep(scale, work) : sweep(keys, count, scale, args.units, work);
       if (work.mean) transpose(mean, kBlock, width, count, args.grad_anchor + start, stride);
       float pull[kBlock];
       for (int64_t i = 0; i < count; ++i) {
@@ -100,8 +101,14 @@ void contrast(Context& context, const ContrastArgs& args, const HeadKeys& negati
 }  // namespace
 
 void run(Context& context, const ContrastArgs& args) {
+  if (args.exclude && args.rows == 1) {
+    *args.loss = 0;
+    if (args.grad_anchor) clear(args.grad_anchor, args.width);
+    if (args.grad_positive) clear(args.grad_positive, args.width);
+    return;
+  }
   const HeadKeys negatives(context, args.negative, args.negatives, args.heads, args.width);
-  if (!PairedKeys::suits(args.bf16, args.inverse_temperature)) {
+  if (!PairedKeys::suits(args.bf16 && args.units, args.inverse_temperature)) {
     return contrast(context, args, negatives, nullptr);
   }
   const int64_t size = PairedKeys::floats(args.negatives, args.width);

@@ -4,6 +4,7 @@
 // their number stays on the device, where the sweeps skip the tiles beyond it.
 #include "common/reduce.cuh"
 #include "common/sweep.cuh"
+#include "edges/edges.cuh"
 #include "propagate/propagate.cuh"
 #include "softmax_loss/softmax_loss.h"
 #include "unit/unit.cuh"
@@ -120,7 +121,7 @@ void finish_items(Context& context, const SoftmaxLossArgs& args, const Dealt& us
              return Term{user, args.transposed_weight[edge] * pulls[user] * users.inverse[user]};
            });
   if (args.grad_bias) {
-    sum_edges(context, graph, 1, args.grad_bias, [=] __device__(int64_t edge, int64_t) {
+    sum_edges(context, graph, 1, args.grad_bias, [=] __device__(int64_t, int64_t edge, int64_t) {
       return args.transposed_weight[edge] * pulls[graph.cols[edge]];
     });
   }
@@ -151,7 +152,7 @@ void run(Context& context, const SoftmaxLossArgs& args) {
   float *totals = scratch<float>(context, 4 * graph.rows), *losses = totals + graph.rows;
   float *pulls = losses + graph.rows, *positive_bias = pulls + graph.rows;
   sum_edges(context, graph, 1, totals,
-            [=] __device__(int64_t edge, int64_t) { return args.weight[edge]; });
+            [=] __device__(int64_t, int64_t edge, int64_t) { return args.weight[edge]; });
   const float* weight = reduce<Add>(context, graph.rows, [=] __device__(int64_t user) {
     return totals[user] != 0 ? weight_of(args, user) : 0.0f;
   });
@@ -178,7 +179,7 @@ void run(Context& context, const SoftmaxLossArgs& args) {
              return Term{item, args.weight[edge] * items.inverse[item]};
            });
   if (args.bias) {
-    sum_edges(context, graph, 1, positive_bias, [=] __device__(int64_t edge, int64_t) {
+    sum_edges(context, graph, 1, positive_bias, [=] __device__(int64_t, int64_t edge, int64_t) {
       return args.weight[edge] * args.bias[graph.cols[edge]];
     });
   }

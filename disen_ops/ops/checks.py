@@ -86,6 +86,13 @@ class Checks:
         if x.shape[0] != width:
             raise self.error(f"graph has {width} columns but x has {x.shape[0]} rows")
 
+    def edge_values(self, graph: Graph, name: str, values: Tensor) -> None:
+        self.is_graph("graph", graph, values)
+        if values.shape[0] != graph.num_edges:
+            raise self.error(
+                f"graph has {graph.num_edges} distinct edges but {name} has {values.shape[0]} rows"
+            )
+
     def is_graph(self, name: str, graph: Graph, like: Tensor) -> None:
         if not isinstance(graph, Graph):
             raise TypeError(f"{self.op}: {name} must be a Graph, not {type(graph).__name__}")
@@ -123,6 +130,10 @@ class Checks:
             raise TypeError(f"{self.op}: {name} must be a number, not {type(value).__name__}")
         if not low <= value <= high:
             raise self.error(f"{name} must be from {low:g} to {high:g}, not {value}")
+
+    def flag(self, name: str, value: bool) -> None:
+        if not isinstance(value, bool):
+            raise TypeError(f"{self.op}: {name} must be True or False, not {value!r}")
 
     def temperature(self, name: str, value: float) -> None:
         self.number(name, value, 1e-30, 1e30)  # its inverse must fit float32

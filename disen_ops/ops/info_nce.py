@@ -22,6 +22,8 @@ def info_nce(
     reduction: reference.Reduction = "mean",
     method: reference.Method = "exact",
     count: Tensor | None = None,
+    normalize: bool = True,
+    exclude_positive: bool = False,
 ) -> Tensor:
     """The InfoNCE loss on cosines (DCCF, Eq. 14).
 
@@ -40,6 +42,9 @@ def info_nce(
         count: a 0-d int64 tensor, from 0 to B. Only that many rows of `anchor` and `positive`
             exist: the others may hold anything, and get a loss and a gradient of 0. It is read on
             the device, so a batch of varying size needs no wait.
+        normalize: False takes inner products in place of cosines.
+        exclude_positive: leaves `positive[i]` out of row i's denominator, and so cannot go with
+            `negatives`. A batch of one row then has a loss of 0.
     """
     dtype = _check.tensors(anchor, positive, *(() if negatives is None else (negatives,)))
     _check.temperature("temperature", temperature)
@@ -51,12 +56,20 @@ def info_nce(
         raise _check.error(f"method must be 'exact' or 'moments', not {method!r}")
     if method == "moments" and temperature < 1:
         raise _check.error(f"method 'moments' needs a temperature of 1 or more, not {temperature}")
+    _check.flag("normalize", normalize)
+    _check.flag("exclude_positive", exclude_positive)
+    if method == "moments" and (exclude_positive or not normalize):
+        raise _check.error("method 'moments' needs normalize=True and exclude_positive=False")
+    if exclude_positive and negatives is not None:
+        raise _check.error("exclude_positive cannot go with negatives, which has no pair i")
     _check.device_count(count, anchor)
     backend = choice.choose("info_nce", dtype, anchor, positive, negatives)
     if backend == "reference" or method == "moments":
         scale = reference.unit if backend == "reference" else unit
         return reference.info_nce_with(
-            scale, anchor, positive, negatives, temperature, reduction, method, count
+            scale if normalize else Tensor.clone,
+            *(anchor, positive, negatives),
+            *(temperature, reduction, method, count, exclude_positive),
         )
     loss: Tensor = _forward(
         backend,
@@ -69,6 +82,8 @@ def info_nce(
         reduction != "none" and registry.wants_grad(anchor, positive, negatives),
         registry.wants_grad(positive if negatives is None else negatives),
         count,
+        normalize,
+        exclude_positive,
     )[0]
     return loss.to(loss_dtype(anchor, dtype))
 
@@ -89,7 +104,7 @@ def _fake(
     bf16: bool,
     want_grad: bool,
     want_negative: bool,
-    count: Tensor | None,
+    *_: Any,
 ) -> tuple[Tensor, ...]:
     loss = anchor.new_empty(anchor.shape[:1] if reduction == "none" else ())
     return loss, *_fake_gradients(anchor, negatives, want_grad, want_negative)
@@ -98,27 +113,28 @@ def _fake(
 def _fake_backward(
     grad: Tensor, anchor: Tensor, positive: Tensor, negatives: Tensor | None, *rest: Any
 ) -> tuple[Tensor, ...]:
-    _, want_negative, _ = rest
+    _, want_negative, *_ = rest
     return _fake_gradients(anchor, negatives, True, want_negative)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    *tensors, ctx.temperature, ctx.reduction, _, has_grad, has_negative, count = inputs
+    *tensors, ctx.temperature, ctx.reduction, _, has_grad, has_negative, count = inputs[:-2]
+    ctx.options = inputs[-2:]
     ctx.want_negative = ctx.needs_input_grad[1 if tensors[2] is None else 2]
     ctx.formed = has_grad and ctx.reduction != "none" and (has_negative or not ctx.want_negative)
     ctx.save_for_backward(*(output[1:] if ctx.formed else (*tensors, count)))
 
 
 def _gradients(ctx: Any, grad: Tensor) -> registry.Gradients:
-    saved, wanted = ctx.saved_tensors, ctx.needs_input_grad
     if ctx.formed:
-        return tuple(g * grad if want else None for g, want in zip(saved, wanted, strict=False))
-    *views, count = saved
+        return registry.formed_gradients(ctx, grad)
+    *views, count = ctx.saved_tensors
     rows = views[0].shape[0]
     if ctx.reduction == "mean":
         grad = grad / (rows if count is None else count.clamp(min=1))
-    grads = _backward(ctx, grad.expand(rows), *views, ctx.temperature, ctx.want_negative, count)
-    return tuple(g if want else None for g, want in zip(grads, wanted, strict=False))
+    settings = ctx.temperature, ctx.want_negative, count, *ctx.options
+    grads = _backward(ctx, grad.expand(rows), *views, *settings)
+    return tuple(g if want else None for g, want in zip(grads, ctx.needs_input_grad, strict=False))
 
 
 _forward = registry.forward_pass(losses.info_nce, _fake, _save, _gradients)

@@ -65,6 +65,14 @@ class Csr:
         """[rows], of [E] values."""
         return self.product(values, values.new_ones(columns, 1))[:, 0]
 
+    def totals(self, values: Tensor, order: Tensor | None = None) -> Tensor:
+        """[rows] or [rows, K], of [E] or [E, K] values, which `order` puts in the edges' order."""
+        if order is None:
+            order = torch.arange(self.edges, dtype=torch.int32, device=values.device)
+        table = values[:, None] if values.dim() == 1 else values
+        sums = Csr(self.offsets, order).product(values.new_ones(self.edges), table)
+        return sums.view(self.rows, *values.shape[1:])
+
     def matrix(self, weight: Tensor, columns: int) -> Tensor:
         _spend_beta_warning()
         return torch.sparse_csr_tensor(

@@ -28,6 +28,8 @@ def _softmax_sweep(
     weight: Tensor,
     want_grad: bool,
     want_keys: bool,
+    cosines: bool,
+    exclude: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each anchor's log-sum [B, 1] and expected key; each key's sum of weighted anchors."""
     log_sum = anchor.new_empty(len(anchor), 1)
@@ -39,7 +41,9 @@ def _softmax_sweep(
         terms = torch.mm(queries[b], keys.T, out=scores[: blocks.length(b)])
         if absent_keys is not None:
             terms.masked_fill_(absent_keys, -torch.inf)
-        shift = _exponentiate(terms, temperature)
+        if exclude:
+            terms.diagonal(b.start).fill_(-torch.inf)
+        shift = _exponentiate(terms, temperature if cosines else 0)
         total = terms.sum(dim=1, keepdim=True)
         torch.add(total.log(), shift, out=log_sum[b])
         if want_grad:
@@ -58,37 +62,44 @@ def _contrast(
     want_grad: bool,
     want_negative: bool,
     count: Tensor | None,
+    normalize: bool,
+    exclude: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Each row's loss, and the gradients of their sum under `weight` [B]."""
     rows, absent, absent_keys = len(anchor), None, None
     weight, want_negative = weight[:, None] / temperature, want_negative and want_grad
+    present, least = rows, 1 + exclude  # with fewer rows, one would have no keys and give NaN
     if count is not None and blocks.on_cpu(anchor):
         if not 0 <= (present := int(count)) <= rows:
             raise ValueError("info_nce: count must lie between 0 and anchor's rows")
-        anchor, positive, weight = (t[:present] for t in (anchor, positive, weight))
-    elif count is not None:
+    elif count is not None and rows >= least:
         places = torch.arange(rows, device=anchor.device)
-        absent = (places >= count)[:, None]
+        absent = ((places >= count) | (count < least))[:, None]
         anchor, positive, weight = (t.masked_fill(absent, 0) for t in (anchor, positive, weight))
-        if negatives is None:  # a row with no keys would give NaN
-            absent_keys = places >= count.clamp(min=1)
-    a, p = unit(anchor), unit(positive)
-    n = p if negatives is None else unit(negatives)
+        if negatives is None:
+            absent_keys = places >= count.clamp(min=least)
+    anchor, positive, weight = (
+        t[: present * (present >= least)] for t in (anchor, positive, weight)
+    )
+    scaled = unit if normalize else lambda v: (v, v)
+    back = unit_backward if normalize else lambda grad, *_: grad
+    a, p = scaled(anchor), scaled(positive)
+    n = p if negatives is None else scaled(negatives)
     log_sum, expected, pulled = _softmax_sweep(
-        a[0], n[0], absent_keys, temperature, weight, want_grad, want_negative
+        a[0], n[0], absent_keys, temperature, weight, want_grad, want_negative, normalize, exclude
     )
     losses = log_sum.sub_((a[0] * p[0]).sum(dim=1, keepdim=True), alpha=1 / temperature)
     if absent is not None:
         losses.masked_fill_(absent, 0)
     grad_a, grad_p, grad_n = (anchor.new_empty(0) for _ in range(3))
     if want_grad:
-        grad_a = _padded(unit_backward(expected.sub_(p[0]).mul_(weight), *a), rows)
+        grad_a = _padded(back(expected.sub_(p[0]).mul_(weight), *a), rows)
         grad_p = a[0] * -weight
         if want_negative and negatives is None:
             grad_p += pulled
         elif want_negative:
-            grad_n = unit_backward(pulled, *n)
-        grad_p = _padded(unit_backward(grad_p, *p), rows)
+            grad_n = back(pulled, *n)
+        grad_p = _padded(back(grad_p, *p), rows)
     return _padded(losses, rows)[:, 0], grad_a, grad_p, grad_n
 
 
@@ -108,13 +119,14 @@ def info_nce(
     want_grad: bool,
     want_negative: bool,
     count: Tensor | None,
+    normalize: bool,
+    exclude_positive: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     rows = max(len(anchor), 1)
     terms = 1 if reduction != "mean" else rows if count is None else count.clamp(1, rows)
     weight = anchor.new_ones(len(anchor)).div_(terms)
-    losses, grad_a, grad_p, grad_n = _contrast(
-        anchor, positive, negatives, temperature, weight, want_grad, want_negative, count
-    )
+    settings = temperature, weight, want_grad, want_negative, count, normalize, exclude_positive
+    losses, grad_a, grad_p, grad_n = _contrast(anchor, positive, negatives, *settings)
     return losses if reduction == "none" else losses.sum() / terms, grad_a, grad_p, grad_n
 
 
@@ -126,8 +138,10 @@ def info_nce_backward(
     temperature: float,
     want_negative: bool,
     count: Tensor | None,
+    normalize: bool,
+    exclude_positive: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    settings = temperature, grad, True, want_negative, count
+    settings = temperature, grad, True, want_negative, count, normalize, exclude_positive
     return _contrast(anchor, positive, negatives, *settings)[1:]
 
 

@@ -11,7 +11,7 @@ from disen_ops.backends.torch.dense import unit, unit_backward
 _FLOOR = 1e-6
 
 
-def _product(graph: Csr, weight: Tensor, x: Tensor) -> Tensor:
+def product(graph: Csr, weight: Tensor, x: Tensor) -> Tensor:
     if weight.dim() == 1:
         return graph.product(weight, x.flatten(1)).view(graph.rows, *x.shape[1:])
     intents = zip(weight.T.contiguous(), x.transpose(0, 1).contiguous(), strict=True)
@@ -29,7 +29,7 @@ def propagate(
     t_cols: Tensor,
     t_order: Tensor,
 ) -> Tensor:
-    return selected("propagate", _product(Csr(offsets, cols), weight, x), rows)
+    return selected("propagate", product(Csr(offsets, cols), weight, x), rows)
 
 
 def propagate_backward(
@@ -49,7 +49,7 @@ def propagate_backward(
     grad_x, grad_weight = grad.new_empty(0), grad.new_empty(0)
     if want_x:
         t_weight = weight.index_select(0, t_order) if t_weight is None else t_weight
-        grad_x = _product(Csr(t_offsets, t_cols), t_weight, grad)
+        grad_x = product(Csr(t_offsets, t_cols), t_weight, grad)
     if x is not None:
         graph = Csr(offsets, cols)
         if weight.dim() == 1:
