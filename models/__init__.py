@@ -5,17 +5,20 @@ from disen_ops.embeddings import Embeddings
 from disen_ops.models.base import Model, adjacency
 from disen_ops.models.config import Config, within
 from disen_ops.models.dccf import DCCF, DCCFConfig
+from disen_ops.models.dgcf import DGCF, DGCFConfig
 from disen_ops.models.disco import DisCo, DisCoConfig
 from disen_ops.models.lightgcn import LightGCN, LightGCNConfig
 
-MODELS: dict[str, type[Model]] = {"dccf": DCCF, "disco": DisCo, "lightgcn": LightGCN}
+MODELS: dict[str, type[Model]] = {"dccf": DCCF, "disco": DisCo, "lightgcn": LightGCN, "dgcf": DGCF}
 """By name. The first that takes as many domains as the data has is the default."""
 
 __all__ = [
     "DCCF",
+    "DGCF",
     "MODELS",
     "Config",
     "DCCFConfig",
+    "DGCFConfig",
     "DisCo",
     "DisCoConfig",
     "DomainBatch",
