@@ -1,7 +1,7 @@
 """What the trainer, the command line and the report ask of a model. See docs/extending.md."""
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -25,6 +25,12 @@ class Ranks:
     def contrast(self, op: Op, anchor: Tensor, positive: Tensor, **settings: Any) -> Tensor:
         """`info_nce`'s mean, to be added to the loss: a rank gets only its part of it."""
         return op(anchor, positive, **settings)
+
+    def softmax(
+        self, op: Op, graph: Graph, users: Tensor, items: Tensor, weight: Tensor, **settings: Any
+    ) -> Tensor:
+        """The same for `softmax_loss`, with the users' weights."""
+        return op(graph, users, items, user_weight=weight, **settings)
 
 
 class Model(nn.Module, abc.ABC):
@@ -63,6 +69,18 @@ class Model(nn.Module, abc.ABC):
     def batches(self, *graphs: Any, **_: Any) -> Batches:
         """By default, batches of (users, positives, negatives)."""
         return TripleBatches(graphs[0], self.config.batch_size, self.config.batches_per_epoch)
+
+    @classmethod
+    def fitted(cls, config: Any, given: Collection[str], *graphs: Any) -> Any:
+        """The config of a new run, with whatever was not `given` suited to the data."""
+        return config
+
+    def start(self, *graphs: Any, **_: Any) -> None:
+        """Sets starting values that take work. Called once, on the device, before training."""
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        """As Adam takes them."""
+        return [{"params": [p for p in self.parameters() if p.requires_grad]}]
 
     def after_step(self) -> None:
         """Called after each step of the optimiser."""

@@ -22,6 +22,8 @@ class Config:
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {"default": {}}
 
     learning_rate: float = 1e-3
+    second_moment_decay: float = within(0.999, 0, 0.99999)
+    """Adam's second beta."""
     weight_decay: float = 0.0
     batch_size: int = within(4096, 1)
     batches_per_epoch: int = 0
@@ -33,6 +35,10 @@ class Config:
     """Stop after this many epochs with no gain on validation. 0 keeps the last state."""
     patience_steps: int = 150
     """And not before this many steps with no gain: on small data, an epoch is a step or two."""
+    least_gain: float = 0.0
+    """A gain must be above this share of the score to count as one."""
+    validation_users: int = 0
+    """The most users to validate an epoch on; 0 is all."""
     precision: Literal["fp32", "bf16"] = "fp32"
     """Of the kernels' products in training. Parameters, sums and evaluation stay float32."""
 
@@ -53,6 +59,18 @@ class Config:
         if name is not None and name not in cls.PRESETS:
             raise ValueError(f"the preset must be one of {', '.join(cls.PRESETS)}, not {name!r}")
         return cls(**cls.PRESETS[name or next(iter(cls.PRESETS))]).updated(changes)
+
+    def applies(self, name: str) -> bool:
+        """Whether a setting has any effect beside the others. One that has none is refused."""
+        return True
+
+    def without_validation(self) -> Self | None:
+        """This config with the epochs to train when nothing can say when to stop, if it knows."""
+        return None
+
+    def narrower(self) -> Self | None:
+        """A config that takes less memory, if one may stand in."""
+        return None
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
         """A copy with some settings changed. Values may be text, as on a command line."""

@@ -2,20 +2,23 @@
 
 import dataclasses
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection
 from typing import Any, ClassVar, Literal, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from disen_ops import Graph, info_nce, intent_attention, masked_propagate, propagate
-from disen_ops.data.batches import Batches, TripleBatches
+from disen_ops import Graph, info_nce, intent_attention
+from disen_ops.data.batches import Batches, NodeBatches, TripleBatches
 from disen_ops.data.sampling import shuffled
 from disen_ops.embeddings import Embeddings
 from disen_ops.functional import distinct, noise_like, take_rows
+from disen_ops.models import whole_graph
 from disen_ops.models.base import Model, adjacency, table_bytes
-from disen_ops.models.config import Config, within
+from disen_ops.models.config import within
+from disen_ops.models.whole_graph import Edges, RecipeConfig
+from disen_ops.ops.masked_encoder import masked_encoder, masked_layers
 from disen_ops.randomness import generator
 from disen_ops.reference import Method, unit
 
@@ -23,11 +26,10 @@ MOMENTS_ROWS, MOMENTS_TOLERANCE = 256, 0.25
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DCCFConfig(Config):
-    """DCCF's settings. The defaults are the `rlmrec` preset."""
+class DCCFConfig(RecipeConfig):
+    """DCCF's settings. The fields' defaults are the `rlmrec` preset; `preset()` is `fit`'s."""
 
     averaging: float = within(0.99, 0, 0.9999)
-    dim: int = within(32, 1)
     intents: int = within(128, 1)
     layers: int = within(2, 1)
     init: Literal["uniform", "normal"] = "uniform"
@@ -49,6 +51,7 @@ class DCCFConfig(Config):
     contrast_masks: bool = True  # -AllAda
 
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {
+        "default": whole_graph.PRESET | {"intents": 64, "prototype_weight": 0.0},
         "rlmrec": {},
         "paper": {
             "init": "normal",
@@ -73,6 +76,10 @@ class DCCFConfig(Config):
                 "DCCFConfig: contrast_method=moments needs a temperature of 1 or more, as in the"
                 f" paper preset, not {self.temperature}"
             )
+
+    def applies(self, name: str) -> bool:
+        is_of_pairs = name in ("sampling", "embedding_weight", "penalised_rows")
+        return super().applies(name) and not (is_of_pairs and self.objective == "softmax")
 
     @classmethod
     def paper(cls, **changes: Any) -> Self:
@@ -104,75 +111,96 @@ class DCCF(Model, contained=True):
         init = nn.init.xavier_normal_ if config.init == "normal" else nn.init.xavier_uniform_
         for parameter in self.parameters():
             init(parameter, generator=generator())
+        self.edges = Edges.of(interactions, config)
         self.to(interactions.device)
 
-    def views(self, e: Tensor) -> dict[str, Tensor]:
-        """One layer's views of all nodes, users first."""
-        graph, config = self.adjacency.graph, self.config
-        views = {"z": propagate(graph, e)}  # Eq. 5
-        if config.local_mask:
-            views["h_z"] = masked_propagate(graph, views["z"], e)  # Eq. 10-12
-        if config.disentangle:
-            sides = zip(e.split(self.sizes), (self.user_intent, self.item_intent), strict=True)
-            views["r"] = torch.cat(
-                [self.ranks.rows(intent_attention, *s) for s in sides]
-            )  # Eq. 7-8
-            if config.intent_mask:
-                views["h_r"] = masked_propagate(graph, views["r"], e)
-        return views
+    @classmethod
+    def fitted(cls, config: DCCFConfig, given: Collection[str], *graphs: Graph) -> Any:
+        return whole_graph.with_temperature(config, given, *graphs)
+
+    def start(self, interactions: Graph) -> None:
+        if self.edges:
+            rows = whole_graph.spectral_start(self.adjacency.graph, self.config.dim)
+            for table, part in zip(self.tables, rows.split(self.sizes), strict=True):
+                table.data = part.clone()
+
+    @property
+    def tables(self) -> tuple[Tensor, Tensor]:
+        return self.user_embedding.weight, self.item_embedding.weight
+
+    def _layers(self) -> dict[str, Any]:
+        """Each layer adds its local view (Eq. 5), its intent view (Eq. 7-8), and the neighbours'
+        mean under each view's mask (Eq. 10-12), to its input (Eq. 13)."""
+        config = self.config
+        return {
+            "graph": self.adjacency.graph,
+            "tables": self.tables,
+            "prototypes": (self.user_intent, self.item_intent) if config.disentangle else (),
+            "layers": config.layers,
+            "local_mask": config.local_mask,
+            "intent_mask": config.intent_mask,
+            "attention": lambda x, prototypes: self.ranks.rows(intent_attention, x, prototypes),
+        }
 
     def encode(self) -> tuple[list[Tensor], list[dict[str, Tensor]]]:
-        """The embeddings of layers 0 to L, and the views between them."""
-        layers = [torch.cat([self.user_embedding.weight, self.item_embedding.weight])]
-        views = []
-        for _ in range(self.config.layers):
-            views.append(self.views(layers[-1]))
-            layers.append(_total([layers[-1], *views[-1].values()]))  # Eq. 13
-        return layers, views
+        """The embeddings of layers 0 to L, and the views between them, each in full."""
+        return masked_layers(**self._layers())
 
     def embeddings(self) -> Embeddings:
-        """Users [U, D] and items [I, D], whose inner products are the scores (Eq. 16)."""
-        return Embeddings(*_total(self.encode()[0]).split(self.sizes))
+        """Users and items, whose inner products are the scores (Eq. 16)."""
+        tables = masked_encoder(**self._layers())[0].split(self.sizes)
+        return self.edges.embeddings(*tables) if self.edges else Embeddings(*tables)
 
     def batches(self, interactions: Graph) -> Batches:
-        config = self.config
-        return TripleBatches(
-            interactions, config.batch_size, config.batches_per_epoch, config.sampling
-        )
+        sizes = interactions, self.config.batch_size, self.config.batches_per_epoch
+        return NodeBatches(*sizes) if self.edges else TripleBatches(*sizes, self.config.sampling)
 
-    def loss(self, users: Tensor, positives: Tensor, negatives: Tensor) -> dict[str, Tensor]:
-        """The weighted terms of Eq. 18, for a batch of [B] ids each."""
+    def loss(
+        self, users: Tensor, positives: Tensor, negatives: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        """The weighted terms of Eq. 18, for a batch of [B] ids each. With the softmax in place of
+        Eq. 17, the batch only names the users and items to contrast."""
         config = self.config
-        layers, views = self.encode()
-        nodes = torch.cat([users, positives + self.sizes[0], negatives + self.sizes[0]])
-        user, positive, negative = take_rows(_total(layers), nodes).unflatten(0, (3, -1))
-        penalised = layers[0] if config.penalised_rows == "all" else take_rows(layers[0], nodes)
-        prototypes = self.user_intent.square().sum() + self.item_intent.square().sum()
-        contrast = prototypes.new_zeros(())
+        total, pairs = self._contrasted(users, positives)
+        contrast = total.new_zeros(())
         settings: Any = {"temperature": config.temperature, "method": config.contrast_method}
-        for anchor, view, count in self.contrast_pairs(views, users, positives):  # Eq. 14-15
+        for anchor, view, count in pairs:  # Eq. 14-15
             term = self.ranks.contrast(info_nce, anchor, view, count=count, **settings)
             contrast = contrast + term
-        return {
-            "bpr": F.softplus((user * (negative - positive)).sum(dim=-1)).mean(),  # Eq. 17
-            "embedding": config.embedding_weight * penalised.square().sum(),
+        prototypes = self.user_intent.square().sum() + self.item_intent.square().sum()
+        terms = {
             "prototype": config.prototype_weight * prototypes,
             "contrastive": config.contrast_weight * contrast,
         }
+        if self.edges:
+            return {"softmax": self.edges(*total.split(self.sizes), self.ranks), **terms}
+        if negatives is None:
+            raise ValueError("DCCF: this objective needs negatives")
+        items = torch.cat([positives, negatives])
+        nodes = torch.cat([users, items + self.sizes[0]])
+        user, positive, negative = take_rows(total, nodes).unflatten(0, (3, -1))
+        is_all = config.penalised_rows == "all"
+        penalised = self.tables if is_all else map(take_rows, self.tables, (users, items))
+        squares = torch.stack([rows.square().sum() for rows in penalised]).sum()
+        return {
+            "bpr": F.softplus((user * (negative - positive)).sum(dim=-1)).mean(),  # Eq. 17
+            "embedding": config.embedding_weight * squares,
+            **terms,
+        }
 
-    def contrast_pairs(
-        self, views: list[dict[str, Tensor]], users: Tensor, items: Tensor
-    ) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
-        """`z` with each other view, for the distinct users and again for the distinct items."""
-        config = self.config
+    def _contrasted(self, users: Tensor, items: Tensor) -> tuple[Tensor, list[tuple[Any, ...]]]:
+        """The layers' sum; and `z` with each other view, and their count of rows, for the distinct
+        users and again for the distinct items."""
+        config, pairs = self.config, []
         sides, counts = zip(*map(distinct, (users, items), self.sizes), strict=True)
         nodes, sizes = torch.cat([sides[0], sides[1] + self.sizes[0]]), [s.shape[0] for s in sides]
+        total, views = masked_encoder(**self._layers(), rows=nodes)
         wanted = ["r"] * config.contrast_intents + ["h_z", "h_r"] * config.contrast_masks
         for layer in views:
-            anchors = layer["z"].index_select(0, nodes).split(sizes)
+            anchors = layer["z"].split(sizes)
             for view in (layer[name] for name in wanted if name in layer):
-                rows = view.index_select(0, nodes).split(sizes)
-                yield from zip(anchors, rows, counts, strict=True)
+                pairs += list(zip(anchors, view.split(sizes), counts, strict=True))
+        return total, pairs
 
     def diagnostics(self, batches: Batches) -> dict[str, Any]:
         """The moments' relative errors against the exact InfoNCE, on anchors of a new batch."""
@@ -180,7 +208,7 @@ class DCCF(Model, contained=True):
             return {}
         found: dict[Method, list[list[Tensor]]] = {"exact": [], "moments": []}
         settings: dict[str, Any] = {"temperature": self.config.temperature, "reduction": "none"}
-        for anchor, view, count in self.contrast_pairs(self.encode()[1], *next(iter(batches))[:2]):
+        for anchor, view, count in self._contrasted(*next(iter(batches))[:2])[1]:
             rows = shuffled(len(view := view[:count]), view.device)[:MOMENTS_ROWS]
             inputs = [t.detach().requires_grad_() for t in (anchor[rows], view[rows], view)]
             for method, results in found.items():
@@ -231,11 +259,3 @@ class DCCF(Model, contained=True):
             node - self.sizes[0]: {n: ((1 + c[at]) / 2).relu().tolist() for n, c in cosines.items()}
             for at, node in enumerate(nodes.tolist())
         }
-
-
-def _total(terms: list[Tensor]) -> Tensor:
-    """The sum of two or more tensors, with one allocation."""
-    total = terms[0] + terms[1]
-    for term in terms[2:]:
-        total += term
-    return total

@@ -18,16 +18,21 @@ from disen_ops import (
     intra_domain_loss,
 )
 from disen_ops.data.batches import Batches, DomainBatch, DomainBatches
+from disen_ops.data.joint import joint_graph
 from disen_ops.embeddings import Embeddings
 from disen_ops.functional import dropout, noise_like, take_rows
+from disen_ops.models import whole_graph
 from disen_ops.models.base import Model, adjacency, table_bytes
-from disen_ops.models.config import Config, within
+from disen_ops.models.config import within
+from disen_ops.models.whole_graph import Edges, RecipeConfig
 from disen_ops.ops.unit import unit
+
+_LOCAL_SHARE = 0.1  # what a user of one domain adds to an item's popularity with newcomers
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DisCoConfig(Config):
-    """DisCo's settings. The defaults were chosen on game-video's validation users."""
+class DisCoConfig(RecipeConfig):
+    """DisCo's settings. The fields' defaults are the `sampled` preset; `preset()` is `fit`'s."""
 
     learning_rate: float = 4e-3
     weight_decay: float = 5e-5
@@ -40,6 +45,10 @@ class DisCoConfig(Config):
     layers: int = 2
     """Ordinary layers before the channel layer."""
     negative_slope: float = within(0.05, 0, 1)
+    layer_rate: float = 1.0
+    """The learning rate of all but the embeddings, as a share of theirs."""
+    cold_popularity_weight: float = 0.12
+    """`popularity_weight` for decoded users, on the counts among users of both domains."""
     dropout: float = within(0.5, 0, 0.99)
     init_std: float = 0.02
     negatives: int = within(1, 1)
@@ -65,7 +74,18 @@ class DisCoConfig(Config):
     walk: bool = True  # Variant 4
 
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {
-        "default": {},
+        "default": whole_graph.PRESET
+        | {
+            "learning_rate": 0.03,
+            "layer_rate": 0.1,
+            "score_temperature": 0.25,
+            "negative_slope": 1.0,
+            "dropout": 0.0,
+            "decoded_share": 0.1,
+            "decoder_noise": 0.5,
+            "contrast_weight": 0.01,
+        },
+        "sampled": {},
         "paper": {
             "dim": 128,
             "batch_size": 1024,
@@ -79,6 +99,11 @@ class DisCoConfig(Config):
         super().__post_init__()
         if self.intents > self.dim:
             raise ValueError(f"DisCoConfig: intents ({self.intents}) exceed dim ({self.dim})")
+
+    def applies(self, name: str) -> bool:
+        is_softmax = self.objective == "softmax"
+        idle = ("negatives", "init_std") if is_softmax else ("cold_popularity_weight",)
+        return super().applies(name) and name not in idle
 
     @classmethod
     def paper(cls, **changes: Any) -> Self:
@@ -143,8 +168,10 @@ class Decoder(nn.Module):
 class Domain(nn.Module):
     """One domain's graph and parameters. Its decoder maps the other domain's users into it."""
 
-    def __init__(self, interactions: Graph, config: DisCoConfig) -> None:
+    def __init__(self, interactions: Graph, shared: Tensor, config: DisCoConfig) -> None:
         super().__init__()
+        self.edges = Edges.of(interactions, config)
+        self.shared_edges = self.edges and Edges(interactions.select(shared), config)
         self.config, self.users = config, interactions.shape[0]
         width = config.dim // config.intents
         self.adjacency = adjacency(interactions)
@@ -185,6 +212,18 @@ class Domain(nn.Module):
         """Eq. 16, times K: users [B, K d] whose inner product with an item is their score."""
         return (z * (self.config.intents * self.log_prior(z).exp())[:, :, None]).flatten(1)
 
+    def tables(self, users: Tensor, items: Tensor, visitors: Tensor) -> Embeddings:
+        """From the intents of its users, its items and the other domain's users."""
+        users, visitors = self.preference(users), self.preference(self.decoder(visitors))
+        if not (self.edges and self.shared_edges):
+            return Embeddings(users, items.flatten(1), visitors)
+        counts = self.shared_edges.counts + _LOCAL_SHARE * self.edges.counts
+        return Embeddings(
+            whole_graph.scoring_users(users, self.config.popularity_weight),
+            whole_graph.scoring_items(items.flatten(1), counts),
+            whole_graph.scoring_users(visitors, self.config.cold_popularity_weight),
+        )
+
     def recommendation_loss(self, users: Tensor, items: Tensor) -> Tensor:
         """Eq. 17-18. The negatives of a user weigh as much together as its positive."""
         scores = (self.preference(users)[:, None] * items.flatten(2)).sum(dim=-1)
@@ -211,7 +250,10 @@ class DisCo(Model, contained=True):
         super().__init__(config := config or DisCoConfig())
         overlap = _checked_overlap(overlap, interactions_a, interactions_b)
         self.register_buffer("overlap", overlap, persistent=False)
-        self.a, self.b = Domain(interactions_a, config), Domain(interactions_b, config)
+        self.a, self.b = (
+            Domain(graph, ids.to(graph.device), config)
+            for graph, ids in zip((interactions_a, interactions_b), overlap.T, strict=True)
+        )
         self.to(interactions_a.device)
 
     @property
@@ -244,17 +286,30 @@ class DisCo(Model, contained=True):
             "pairs_to_decode": ids[other.pairs],
             "contrast_pairs_to_decode": ids[other.contrast_pairs],
         }
-        return dict(zip(nodes, domain.intents(*nodes.values()), strict=True))
+        if not domain.edges:
+            return dict(zip(nodes, domain.intents(*nodes.values()), strict=True))
+        rate = self.config.dropout * self.training
+        z = domain.encoder(domain.adjacency.graph, domain.embedding, None, rate)
+        users, items = z.split([domain.users, z.shape[0] - domain.users])
+        wanted = {name: nodes[name] for name in ("contrast_users", "contrast_pairs_to_decode")}
+        wanted["pairs_to_decode"] = ids
+        rows = take_rows(users, torch.cat([*wanted.values()])).split(
+            [len(n) for n in wanted.values()]
+        )
+        return {"users": users, "items": items.flatten(1), **dict(zip(wanted, rows, strict=True))}
 
     def _terms(
         self, side: int, batch: DomainBatch, own: dict[str, Tensor], source: dict[str, Tensor]
     ) -> dict[str, Tensor]:
         config, domain = self.config, self.domains[side]
-        recommendation = torch.lerp(
-            domain.recommendation_loss(own["users"], own["items"]),
-            domain.recommendation_loss(domain.decode(source["pairs_to_decode"]), own["pair_items"]),
-            config.decoded_share,
-        )
+        visitors = domain.decode(source["pairs_to_decode"])
+        if domain.edges and domain.shared_edges:
+            local = domain.edges(domain.preference(own["users"]), own["items"], self.ranks)
+            visiting = domain.shared_edges(domain.preference(visitors), own["items"], self.ranks)
+        else:
+            local = domain.recommendation_loss(own["users"], own["items"])
+            visiting = domain.recommendation_loss(visitors, own["pair_items"])
+        recommendation = torch.lerp(local, visiting, config.decoded_share)
         if config.contrast_weight == 0:
             return {"recommendation": recommendation}
         online, decoded = own["contrast_users"], domain.decode(source["contrast_pairs_to_decode"])
@@ -295,9 +350,27 @@ class DisCo(Model, contained=True):
             for average, online in pairs:
                 average.lerp_(online, 1 - self.config.momentum)
 
+    def start(self, interactions_a: Graph, interactions_b: Graph, overlap: Tensor) -> None:
+        """On one graph of both domains, so that the two begin in one space."""
+        if self.config.objective == "softmax":
+            graph, places = joint_graph(interactions_a, interactions_b, overlap)
+            graph = adjacency(graph.to(self.overlap.device)).graph
+            rows = whole_graph.spectral_start(graph, self.config.dim)
+            for domain, nodes in zip(self.domains, places, strict=True):
+                domain.embedding.data = rows[nodes.to(rows.device)]
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        (group,), tables = super().parameter_groups(), [d.embedding for d in self.domains]
+        if self.config.layer_rate == 1:
+            return [group]
+        layers = [p for p in group["params"] if all(p is not table for table in tables)]
+        rate = self.config.layer_rate * self.config.learning_rate
+        return [{"params": tables}, {"params": layers, "lr": rate}]
+
     def batches(self, interactions_a: Graph, interactions_b: Graph, overlap: Tensor) -> Batches:
         config = self.config
-        sizes = config.batch_size, config.batches_per_epoch, config.negatives, config.contrast_users
+        size = 0 if config.objective == "softmax" else config.batch_size
+        sizes = size, config.batches_per_epoch, config.negatives, config.contrast_users
         return DomainBatches(interactions_a, interactions_b, overlap, *sizes)
 
     def diagnostics(self, batches: Batches) -> dict[str, Any]:
@@ -322,7 +395,8 @@ class DisCo(Model, contained=True):
         return target.log_prior(target.decoder(z))[0].exp()
 
     def intents(self, side: int) -> tuple[dict[str, Tensor], Tensor]:
-        centres, items = self.domains[side].prototypes, self.embeddings()[side].items
+        centres = self.domains[side].prototypes
+        items = self.embeddings()[side].items[:, : centres.numel()]
         return {"intents": centres}, (items.unflatten(1, centres.shape) * unit(centres)).sum(dim=-1)
 
     def embeddings(self) -> list[Embeddings]:
@@ -330,11 +404,7 @@ class DisCo(Model, contained=True):
         z = [d.encoder(d.adjacency.graph, d.embedding, None) for d in self.domains]
         users = [z[side][: domain.users] for side, domain in enumerate(self.domains)]
         return [
-            Embeddings(
-                domain.preference(users[side]),
-                z[side][domain.users :].flatten(1),
-                domain.preference(domain.decoder(users[1 - side])),
-            )
+            domain.tables(users[side], z[side][domain.users :], users[1 - side])
             for side, domain in enumerate(self.domains)
         ]
 

@@ -23,9 +23,10 @@ CASES = [
     ("dccf", "rlmrec", {"batch_size": 300}),
     ("dccf", "paper", {"batch_size": 2}),  # fewer anchors than three ranks
     ("dccf", "paper", {"batch_size": 300, "contrast_method": "moments"}),
-    ("lightgcn", None, {"batch_size": 300}),
-    ("disco", None, {"batch_size": 200, "contrast_users": 30}),
-    ("disco", None, {"batch_size": 1, "contrast_users": 2, "layers": 1}),  # only some rows
+    ("lightgcn", "bpr", {"batch_size": 300}),
+    *((model, "default", {}) for model in ("dccf", "lightgcn", "disco")),
+    ("disco", "sampled", {"batch_size": 200, "contrast_users": 30}),
+    ("disco", "sampled", {"batch_size": 1, "contrast_users": 2, "layers": 1}),  # only some rows
 ]
 
 
@@ -49,7 +50,8 @@ def outcome(trainer):
 
 def edges_held(trainer):
     graphs = [m.graph for m in trainer.model.modules() if isinstance(m, GraphHolder)]
-    columns = [c for s in trainer.batches.samplers for c in (s.items, s.negatives.keys)]
+    samplers = getattr(trainer.batches, "samplers", ())
+    columns = [c for s in samplers for c in (s.items, s.negatives.keys)]
     edges = [getattr(graph, "own", graph).num_edges for graph in graphs]
     return torch.tensor(edges + [len(c.values) for c in columns])
 

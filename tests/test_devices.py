@@ -32,6 +32,7 @@ def test_the_step_of_fixed_shapes_is_the_same_step(name, preset, monkeypatch):
     batch = next(iter(Trainer(model, data, config, 0).batches))
 
     def outcome():
+        torch.manual_seed(0)
         terms, learned = model(*batch), [p for p in model.parameters() if p.requires_grad]
         return terms, torch.autograd.grad(sum(terms.values()), learned, materialize_grads=True)
 

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from torch import Tensor
 
-from disen_ops.data.sampling import EdgeSampler
+from disen_ops.data.sampling import EdgeSampler, integers
 from disen_ops.graph import Graph
 
 
@@ -41,6 +41,21 @@ class TripleBatches:
         return ((users, items, sampler.negatives.sample(users)) for users, items in pairs)
 
 
+class NodeBatches:
+    """Batches of uniform (users, items), unrelated to each other, for steps that learn from every
+    edge and need only a few rows to contrast."""
+
+    def __init__(self, graph: Graph, size: int, count: int) -> None:
+        self.shape, self.device, self.size, self.count = graph.shape, graph.device, size, count
+
+    def __len__(self) -> int:
+        return max(self.count, 1)
+
+    def __iter__(self) -> Iterator[tuple[Tensor, ...]]:
+        for _ in range(len(self)):
+            yield tuple(integers(bound, (self.size,), self.device) for bound in self.shape)
+
+
 class DomainBatch(NamedTuple):
     """One domain's part of a step."""
 
@@ -71,7 +86,7 @@ class DomainBatches:
             for part in (graph, graph.select(ids))
         ]
         self.size, self.negatives, self.contrast_users = size, negatives, contrast_users
-        self.count = count or math.ceil(max(a.num_edges, b.num_edges) / size)
+        self.count = count or math.ceil(max(a.num_edges, b.num_edges) / size if size else 1)
 
     def __len__(self) -> int:
         return self.count

@@ -10,13 +10,13 @@ from disen_ops.graph import Graph
 from disen_ops.randomness import generator
 
 
-def _integers(bound: int, shape: tuple[int, ...], device: torch.device) -> Tensor:
+def integers(bound: int, shape: tuple[int, ...], device: torch.device) -> Tensor:
     return torch.randint(bound, shape, device=device, generator=generator(device))
 
 
 def _below(bounds: Tensor) -> Tensor:
     """A uniform integer below each bound."""
-    return _integers(2**62, bounds.shape, bounds.device) % bounds.clamp(min=1)
+    return integers(2**62, bounds.shape, bounds.device) % bounds.clamp(min=1)
 
 
 def shuffled(count: int, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
@@ -80,11 +80,11 @@ class EdgeSampler:
 
     def by_edge(self, size: int) -> tuple[Tensor, Tensor]:
         """Uniform edges, as (users, items)."""
-        return self._edges(_integers(self.num_edges, (size,), self.device))
+        return self._edges(integers(self.num_edges, (size,), self.device))
 
     def by_user(self, size: int) -> tuple[Tensor, Tensor]:
         """Uniform users, and one item of each."""
-        picks = _integers(len(self.users), (size,), self.device)
+        picks = integers(len(self.users), (size,), self.device)
         users = self.users[picks]
         return users, self.items.at(self.offsets[users + 1] - 1 - _below(self.degrees[picks]))
 

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from disen_ops.data.problem import Problem
@@ -95,13 +96,25 @@ def by_domain(names: Sequence[str], values: Sequence[Any]) -> Any:
     return dict(zip(names, values, strict=True)) if names[1:] else values[0]
 
 
+def some_users(held_out: Graph, most: int, seed: int) -> Graph:
+    """The edges of a seeded sample of the users; with 0, of all."""
+    users = held_out.degrees().nonzero()[:, 0]
+    if not 0 < most < len(users):
+        return held_out
+    order = torch.randperm(len(users), generator=torch.Generator().manual_seed(seed))
+    return held_out.filtered(torch.isin(held_out.edges()[0], users[order[:most]]))
+
+
 class Validation:
     """An epoch's figures on the validation part. `score` picks the best epoch."""
 
-    def __init__(self, problems: Sequence[Problem], seed: int) -> None:
+    def __init__(self, problems: Sequence[Problem], seed: int, most_users: int = 0) -> None:
         judges = [judge_of(problem, seed) for problem in problems]
         self.names, self.criterion = [p.name for p in problems], judges[0].criterion
-        self.rankings = [judge.ranking("valid") for judge in judges]
+        self.rankings = [
+            judge.ranking_of(some_users(p.split.valid, most_users, seed), "valid", judge.cutoffs)
+            for judge, p in zip(judges, problems, strict=True)
+        ]
 
     def __call__(self, scorers: Sequence[Scorer]) -> dict[str, Any]:
         valid = [means(rank(scorer)) for rank, scorer in zip(self.rankings, scorers, strict=True)]

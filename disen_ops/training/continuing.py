@@ -23,9 +23,11 @@ def continued(model: Model, old: Data, new: Data, seed: int, steps_trained: int)
     If it is not plain which parameters hold a row for each of them, it trains from the start.
     """
     config, device = model.config, next(model.parameters()).device
-    grown = built(type(model), new, config, seed, device)
+    grown = built(type(model), new, config, seed, device, started=False)
     if is_warm := _inherit(grown, model, domains_of(new), domains_of(old)):
         steps_trained = min(steps_trained, max(FEWEST_STEPS, math.ceil(SHARE * steps_trained)))
+    else:
+        grown = built(type(model), new, config, seed, device)
     trainer = Trainer(grown, new, dataclasses.replace(config, patience=0), seed + 1)
     trainer.train_for(steps_trained, is_warm=is_warm)
     return grown.eval()

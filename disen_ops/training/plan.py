@@ -5,16 +5,21 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from disen_ops.data.loading import load_data
 from disen_ops.data.options import DataOptions
-from disen_ops.data.problem import Data, domains_of
+from disen_ops.data.problem import Data, domains_of, graphs_of
 from disen_ops.data.split import CrossSplit, Split
 from disen_ops.models import MODELS, Config, Model
 from disen_ops.models.naming import class_of, name_of, short
+from disen_ops.randomness import Stream
+from disen_ops.training.resources import memory_for_one
 from disen_ops.training.store import RunError
 
 DATA_OPTIONS = {field.name for field in dataclasses.fields(DataOptions)}
-_MAY_CHANGE = "epochs", "patience", "patience_steps"
+_MAY_CHANGE = "epochs", "patience", "patience_steps", "least_gain"
+_MOST_OF_MEMORY = 0.8
 
 
 @dataclasses.dataclass
@@ -27,6 +32,7 @@ class Request:
     preset: str | None
     seed: int | None
     settings: dict[str, Any]
+    device: torch.device = dataclasses.field(default_factory=lambda: torch.device("cpu"))
 
 
 @dataclasses.dataclass
@@ -72,11 +78,16 @@ def planned(request: Request, stored: dict[str, Any]) -> Plan:
     data = load_data(*request.sources, options, seed, domains=kind.domain_count if kind else None)
     kind = kind or next(m for m in MODELS.values() if m.domain_count == len(domains_of(data)))
     config, given = _config(kind, request, stored)
-    if config.patience and not options.valid_share:
-        if not stored and "epochs" not in given and config.epochs == Config.epochs:
-            raise ValueError("with no share for validation, nothing stops training; give --epochs")
-    elif config.patience and isinstance(data, Split):
+    if config.patience and options.valid_share and isinstance(data, Split):
         data = data.with_validation(seed)
+    if not stored:
+        config = _fitted(kind, config, given, data, seed, request.device)
+        if config.patience and "epochs" not in given and not _has_validation(data):
+            if not (blind := config.without_validation()) and not options.valid_share:
+                raise ValueError(
+                    "with no share for validation, nothing stops training; give --epochs"
+                )
+            config = blind or config
     description = {
         "model": name_of(kind),
         "config": dataclasses.asdict(config),
@@ -85,6 +96,24 @@ def planned(request: Request, stored: dict[str, Any]) -> Plan:
         "data": data.summary(),
     }
     return Plan(kind, config, seed, data, description)
+
+
+def _has_validation(data: Data) -> bool:
+    return all(domain.valid.num_edges for domain in domains_of(data))
+
+
+def _fitted(
+    kind: type[Model], config: Config, given: set[str], data: Data, seed: int, device: torch.device
+) -> Config:
+    """Narrowed until it fits in memory, and then suited to the data by the model."""
+    graphs, room = graphs_of(data), _MOST_OF_MEMORY * memory_for_one(device)
+    while "dim" not in given and kind.peak_bytes(config, *graphs) > room and config.narrower():
+        config = config.narrower() or config
+    if kind.peak_bytes(config, *graphs) > memory_for_one(device):
+        return config  # to be refused
+    with Stream(device, own=kind.contained).seeded(seed, 0, 3):
+        fitted: Config = kind.fitted(config, given, *(graph.to(device) for graph in graphs))
+    return fitted
 
 
 def _config(kind: type[Model], request: Request, stored: dict[str, Any]) -> tuple[Config, set[str]]:
@@ -105,7 +134,12 @@ def _config(kind: type[Model], request: Request, stored: dict[str, Any]) -> tupl
             f"config must be a {config_class.__name__} ({kind.__name__}.config_class) or a"
             " dictionary; only a dictionary goes with a preset"
         )
-    return config.updated(changes), set(changes)
+    config = config.updated(changes)
+    usual = config_class.preset(request.preset)
+    for name in changes:
+        if not config.applies(name) and getattr(config, name) != getattr(usual, name):
+            raise ValueError(f"{name} has no effect with these settings; see the other presets")
+    return config, set(vars(config) if isinstance(request.config, Config) else changes)
 
 
 def difference(stored: dict[str, Any], plan: Plan) -> str | None:

@@ -1,5 +1,7 @@
 """The device and the memory that a job takes."""
 
+import os
+
 import torch
 
 from disen_ops import limits
@@ -20,6 +22,12 @@ def memory_of(device: torch.device) -> int:
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
     return limits.memory_bytes()
+
+
+def memory_for_one(device: torch.device) -> float:
+    """torchrun's ranks on one machine share its main memory."""
+    sharing = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if device.type == "cpu" else 1
+    return memory_of(device) / sharing
 
 
 def require_memory(needed: float, device: torch.device) -> None:

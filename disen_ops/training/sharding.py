@@ -113,6 +113,15 @@ class Divided(Ranks):
         weight: float = dist.get_world_size() * (own.stop - own.start) / max(len(anchor), 1)
         return weight * op(anchor[own], positive[own], others, **settings)
 
+    def softmax(
+        self, op: Op, graph: Any, users: Tensor, items: Tensor, weight: Tensor, **settings: Any
+    ) -> Tensor:
+        if not isinstance(graph, Shard):
+            return op(graph, users, items, user_weight=weight, **settings)
+        weight = weight * (graph.degrees() > 0)
+        share = dist.get_world_size() * weight[graph.shares.own].sum() / weight.sum()
+        return share * op(graph.own, users, items, user_weight=weight, **settings)
+
 
 class Refused(AttributeError, ValueError):
     def __init__(self, what: str) -> None:

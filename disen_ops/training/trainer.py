@@ -27,10 +27,22 @@ class Diverged(FloatingPointError):
     """The loss or the parameters stopped being finite."""
 
 
-def built(kind: type[Model], data: Data, config: Config, seed: int, device: torch.device) -> Model:
+def built(
+    kind: type[Model],
+    data: Data,
+    config: Config,
+    seed: int,
+    device: torch.device,
+    *,
+    started: bool = True,
+) -> Model:
     """A new model, in float32 whatever torch's default is."""
     with Stream(device, own=kind.contained).seeded(seed, 0), torch.inference_mode(False):
-        return kind(*graphs_of(data), config).to(device).float()  # type: ignore[call-arg]
+        model = kind(*graphs_of(data), config).to(device).float()  # type: ignore[call-arg]
+        if started:
+            with torch.no_grad():
+                model.start(*graphs_of(data))
+    return model
 
 
 class Trainer:
@@ -43,8 +55,9 @@ class Trainer:
             raise ValueError(f"{type(model).__name__} has no parameter to train")
         self.device = self.parameters[0].device
         self.optimizer = torch.optim.Adam(
-            self.parameters,
+            model.parameter_groups() if isinstance(model, Model) else self.parameters,
             config.learning_rate,
+            (0.9, config.second_moment_decay),
             weight_decay=config.weight_decay,
             fused=True,
             capturable=self.device.type == "cuda",
@@ -71,7 +84,8 @@ class Trainer:
     @functools.cached_property
     def validation(self) -> Validation | None:
         problems = problems_of(self.data, self.device)
-        return Validation(problems, self.seed) if "valid" in held_out_parts(problems) else None
+        has_valid = "valid" in held_out_parts(problems)
+        return Validation(problems, self.seed, self.config.validation_users) if has_valid else None
 
     @functools.cached_property
     def _replay(self) -> Replay | None:
@@ -87,7 +101,10 @@ class Trainer:
 
     @property
     def is_stuck(self) -> bool:
-        config, idle = self.config, len(self.history) - self.best_epoch
+        config, mark, idle = self.config, -math.inf, 0
+        for score in (record["score"] for record in self.history if "score" in record):
+            is_gain = score > mark * (1 + config.least_gain)
+            mark, idle = (score, 0) if is_gain else (mark, idle + 1)
         return 0 < config.patience <= idle and idle * len(self.batches) >= config.patience_steps
 
     @property
