@@ -102,7 +102,7 @@ def check_that_a_share_is_right_or_refuses():
 
 def check_that_a_callback_gets_whole_results():
     x, losses = torch.arange(40.0).view(10, 4).sin(), []
-    settings = {"dim": 4, "epochs": 1, "compare": False}
+    settings = {"preset": "rlmrec", "dim": 4, "epochs": 1, "compare": False}
     run = disen_ops.fit(
         FILMS, callback=lambda _: losses.append(info_nce(x, x, temperature=1)), **settings
     )
