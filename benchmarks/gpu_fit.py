@@ -1,7 +1,7 @@
 """What a user does first on a GPU, saving after each part: `python -m benchmarks.gpu_fit`.
 
 The kernels' first-use check; then each model is trained, stopped, resumed, opened and asked for
-recommendations. The data is generated, so that DuckDB is not needed.
+recommendations. The data is generated, so that pyarrow is not needed.
 """
 
 import argparse

@@ -11,8 +11,9 @@ import tempfile
 import time
 from pathlib import Path
 
-import duckdb
 import numpy as np
+import pyarrow as pa
+from pyarrow import csv
 
 import disen_ops
 from disen_ops.data.problem import graphs_of
@@ -40,16 +41,14 @@ def movielens_like():
 def write_table(path, edges, first_edge=0, first_user=0):
     """Some users of that graph, or all of them several times over, in MovieLens's CSV layout."""
     users, items = (np.roll(ids, -first_edge) for ids in movielens_like())
-    with duckdb.connect() as db:
-        db.execute("SET enable_progress_bar = false")
-        db.register("base", {"n": np.arange(EDGES), "u": (users - users[0]) % USERS, "i": items})
-        db.execute(
-            f"""COPY (SELECT u + copy * {USERS} + {first_user} AS userId, i AS movieId,
-                    3.5 AS rating, 1100000000 + n AS timestamp
-                FROM base, range({-(-edges // EDGES)}) AS copies(copy)
-                WHERE n + copy * {EDGES} < {edges}
-            ) TO '{path}'"""
-        )
+    users, options = (users - users[0]) % USERS + first_user, csv.WriteOptions(include_header=False)
+    with Path(path).open("wb") as file:
+        file.write(b"userId,movieId,rating,timestamp\n")
+        for copy, start in enumerate(range(0, edges, EDGES)):
+            n = min(EDGES, edges - start)
+            times = 1_100_000_000 + np.random.default_rng(copy).integers(10**8, size=n)
+            columns = users[:n] + copy * USERS, items[:n], np.full(n, 3.5), times
+            csv.write_csv(pa.table(list(columns), names=list("uirt")), file, options)
 
 
 class Clock:
