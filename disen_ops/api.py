@@ -3,18 +3,18 @@
 import contextlib
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from disen_ops.errors import naming_keywords
 from disen_ops.models import Config, Model
 from disen_ops.recommender import Recommender
-from disen_ops.training import distributed
-from disen_ops.training.job import Callback, Job
-from disen_ops.training.plan import Request
 from disen_ops.training.resources import checked_device
 from disen_ops.training.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from disen_ops.training.job import Callback
 
 
 @naming_keywords()
@@ -31,7 +31,8 @@ def fit(
     resume: bool = False,
     overwrite: bool = False,
     compare: bool = True,
-    callback: Callback | None = None,
+    refit: bool | None = None,
+    callback: "Callback | None" = None,
     alone: bool = False,
     **settings: Any,
 ) -> Recommender:
@@ -47,10 +48,17 @@ def fit(
         resume: continue the run in `out`. Only `epochs` and the patience may change.
         overwrite: replace the run in `out`, once the new one has finished.
         compare: without it, only the model is scored and served.
+        refit: whether to go on to learn the held-out rows, once the metrics have been read. By
+            default it does, unless the data came with a test part.
         callback: called with each epoch's record; see `Callback`.
         alone: under torchrun, train in this process and not together with the other ranks.
         settings: fields of the model's config and of `DataOptions`.
     """
+    from disen_ops.finishing import finished  # none of these is needed to load a run
+    from disen_ops.training import distributed
+    from disen_ops.training.job import Job
+    from disen_ops.training.plan import Request
+
     request = Request((data, other), model, config, preset, seed, settings)
     shared = distributed.launched() and not alone
     with contextlib.ExitStack() as stack:
@@ -60,9 +68,8 @@ def fit(
             resume |= distributed.restarted() and out is not None
         job = Job(None if out is None else RunFolder(out), checked_device(device), shared=shared)
         stack.enter_context(job.started(request, resume=resume, overwrite=overwrite))
-        trained, history, best_epoch = job.train(callback)
-        run = Recommender(job.plan.data, job.plan.description, history, job.device, trained)
-        run.measure(best_epoch, baselines=compare)
+        trained = job.train(callback)
+        run = finished(job.plan, trained, job.device, compare=compare, refit=refit)
         if job.folder and job.out:
             run.stage_result(job.folder)
             job.commit()
@@ -83,6 +90,3 @@ def load(
     is; for more, give its class as `model`.
     """
     return Recommender.stored(RunFolder(path), model, checked_device(device))
-
-
-fitting = __import__("sys").modules[__name__]  # until the package imports from here

@@ -8,7 +8,14 @@ from collections.abc import Iterator
 from disen_ops.data.options import DataOptions
 
 _SWITCHES = "resume", "overwrite"
-_NAMES = *_SWITCHES, "out", "epochs", "model", *(f.name for f in dataclasses.fields(DataOptions))
+_NAMES = (
+    *_SWITCHES,
+    "out",
+    "epochs",
+    "model",
+    "domain",
+    *(f.name for f in dataclasses.fields(DataOptions)),
+)
 _CHOICES = "latest|random|leave-one-out|time|table|lists|drop|keep"
 _FLAG = re.compile(rf"(?<!\S)--({'|'.join(_NAMES).replace('_', '-')})(?![\w-])(?: ({_CHOICES})\b)?")
 

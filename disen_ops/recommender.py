@@ -1,184 +1,224 @@
-"""A trained model with its data, under the user's own ids."""
+"""A trained model with its data, under the user's own ids.
+
+What only training or evaluation needs is imported where it is used, so that serving starts quickly.
+"""
 
 import contextlib
+import dataclasses
 import functools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
 
 from disen_ops.data.ids import spelled
-from disen_ops.data.problem import Data, problems_of
+from disen_ops.data.problem import Data, Problem
 from disen_ops.embeddings import Embeddings
 from disen_ops.errors import naming_keywords
-from disen_ops.evaluation.comparison import compared
-from disen_ops.evaluation.protocols import by_domain, held_out_parts, judge_of
-from disen_ops.graph import Graph
-from disen_ops.models.base import Model, tables_of
+from disen_ops.learned import Learned
+from disen_ops.models import MODELS, Model
 from disen_ops.models.naming import short
-from disen_ops.results import Recommendations, Vectors
-from disen_ops.scoring.contenders import contenders, popularity
-from disen_ops.scoring.scorer import Scorer, best_items
-from disen_ops.serving import Audience, Route, fold_in, serve
-from disen_ops.training import outputs
-from disen_ops.training.plan import required, stored_class
-from disen_ops.training.run_folder import (
-    CHECKPOINT,
-    Record,
-    RunFolder,
-    read_data,
-    read_description,
-    read_json,
-    read_tensors,
-)
-from disen_ops.training.store import RunError
-from disen_ops.training.trainer import Trainer, built
+from disen_ops.results import Reason, Recommendations, Vectors
+from disen_ops.serving import serve
+from disen_ops.training import outputs, run_folder
+from disen_ops.training.run_folder import CHECKPOINT, Record, RunFolder, StoredData
+from disen_ops.training.store import RunError, Snapshot
+
+if TYPE_CHECKING:
+    from disen_ops.evaluation.protocols import Judge
 
 Id = str | int
+Ids = Id | Iterable[Id]
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class Recommender:
-    """What `fit` and `load` return.
+    """What `fit` and `load` return. Several threads may ask one at once."""
 
-    Attributes:
-        description: the model's name, config and seed, and what data it was trained on.
-        history: a record of each epoch.
-        metrics: the content of metrics.json; empty for an unfinished run.
-        path: the folder that it was trained in or loaded from, if any.
-    """
-
-    def __init__(
-        self,
-        data: Data,
-        description: dict[str, Any],
-        history: list[Record],
-        device: torch.device,
-        model: Model | None = None,
-    ) -> None:
-        self.data, self.description, self.history, self.device = data, description, history, device
-        self.name, self.problems = short(description["model"]), problems_of(data, device)
-        self.judges = [judge_of(problem, description["seed"]) for problem in self.problems]
-        self.metrics: dict[str, Any] = {}
-        self.path: Path | None = None
-        self.model_class = None if model is None else type(model)
-        self._model = model
-        self._state: dict[str, Tensor] = {}
-        self._scorers: dict[int, dict[str, Scorer]] = {}
+    description: dict[str, Any]
+    """The model's name, config and seed, and what data it was trained on."""
+    history: list[Record]
+    """A record of each epoch."""
+    metrics: dict[str, Any]
+    """The content of metrics.json; empty for an unfinished run."""
+    served: Learned
+    _model: Model | dict[str, Tensor]
+    _data: Data | StoredData
+    _measured_tables: list[Embeddings] | None = None
+    """Those that the test was read on, if more has been learned since."""
+    model_class: type[Model] | None = None
+    path: Path | None = None
+    """The folder that it was trained in or loaded from, if any."""
 
     @classmethod
     def stored(cls, folder: RunFolder, model: Any, device: torch.device) -> Self:
         with folder.opened() as files:
-            description, is_finished = read_description(files), "metrics.json" in files.manifest
-            if not (is_finished or CHECKPOINT in files.manifest):
+            description = run_folder.read_description(files)
+            if not files.manifest.keys() & {"metrics.json", CHECKPOINT}:
                 raise RunError(
                     f"{folder.path} stopped before its first epoch ended; continue it with --resume"
                 )
-            state, history = read_tensors(files, "model.safetensors" if is_finished else CHECKPOINT)
             try:
-                run = cls(data := read_data(files), description, history, device)
-                if data.summary()["fingerprint"] != description["data"]["fingerprint"]:
-                    raise RunError(f"the data in {folder.path} is not what the run was trained on")
-                run.model_class, run.path = stored_class(description, model), folder.path.absolute()
-                run._state = state if is_finished else Trainer.best_of(state)
-                run.metrics = dict(read_json(files, "metrics.json")) if is_finished else {}
-                if "embeddings.safetensors" in files.manifest:
-                    run.tables = _by_side(read_tensors(files, "embeddings.safetensors")[0], device)
-                _ = run.tables
+                run = cls._read(files, description, model, device)
             except (KeyError, TypeError, RuntimeError) as error:
                 raise RunError(
                     f"the files in {folder.path} do not fit together: {error!r:.200}"
                 ) from error
+        run.path = folder.path.absolute()
         return run
+
+    @classmethod
+    def _read(
+        cls, files: Snapshot, about: dict[str, Any], given: Any, device: torch.device
+    ) -> Self:
+        kind, is_finished = MODELS.get(about["model"]), "metrics.json" in files.manifest
+        state, history = run_folder.read_tensors(
+            files, "model.safetensors" if is_finished else CHECKPOINT
+        )
+        metrics = dict(run_folder.read_json(files, "metrics.json")) if is_finished else {}
+        split: Data | StoredData = StoredData.read(files, "data")
+        if "learned.json" in files.manifest:
+            data = StoredData.read(files, "learned").built()
+        else:
+            split = data = _built_data(split, about)
+        if given is not None:
+            from disen_ops.training.plan import stored_class
+
+            kind = stored_class(about, given)
+        if not is_finished:
+            from disen_ops.training.trainer import Trainer
+
+            state = Trainer.best_of(state)
+        tables, measured = (
+            run_folder.read_tables(files, n, device) for n in ("embeddings", "measured")
+        )
+        source = tables or _built_model(kind, about, data, state, device)
+        neighbours = run_folder.read_neighbours(files, data)
+        name = short(about["model"])
+        served = Learned.of(data, source, metrics.get("selection"), name, device, neighbours)
+        return cls(about, history, metrics, served, state, split, measured, kind)
+
+    @property
+    def name(self) -> str:
+        return short(self.description["model"])
+
+    @property
+    def device(self) -> torch.device:
+        return self.served.sides[0].problem.device
+
+    @property
+    def problems(self) -> list[Problem]:
+        return self.served.problems
+
+    @property
+    def tables(self) -> list[Embeddings]:
+        """Each domain's, as they are served."""
+        return self.served.tables
+
+    @property
+    def data(self) -> Data:
+        """The data as it was split for training. `served.data` is what has been learned."""
+        self._data = _built_data(self._data, self.description)
+        return self._data
 
     @property
     @naming_keywords()
     def model(self) -> Model:
-        """The torch module, at its best validation epoch. A loaded run builds it on first use."""
-        if self._model is None:
-            kind, about = required(self.model_class, self.description), self.description
-            config = kind.config_class(**about["config"])
-            model = built(kind, self.data, config, about["seed"], self.device).eval()
-            model.load_state_dict(self._state)
-            self._model, self._state = model, {}
-        return self._model
+        """The torch module that is served. A loaded run builds it on first use."""
+        if not isinstance(state := self._model, Model):
+            kind, about = self.model_class, self.description
+            self._model = state = _built_model(kind, about, self.served.data, state, self.device)
+        return state
 
     @functools.cached_property
-    def tables(self) -> list[Embeddings]:
-        """Each domain's."""
-        with torch.no_grad():
-            tables = tables_of(self.model)
-        for each, problem in zip(tables, self.problems, strict=True):
-            shapes = [list(table.shape) for table in each.factors()]
-            if shapes != [[size, each.items.shape[-1]] for size in problem.split.train.shape]:
-                raise ValueError(
-                    f"{self.name}.embeddings must give tables of one width for"
-                    f" {problem.split.train.shape} users and items, not {shapes}"
-                )
-        return tables
+    def measured(self) -> Learned:
+        """What the test's figures came from, which has never learned the test's rows."""
+        if self._measured_tables is None:
+            return self.served
+        from disen_ops.training.growing import pooled
 
-    def measure(self, best_epoch: int, *, baselines: bool) -> None:
-        figures = compared(self.judges, self.tables, baselines=baselines)
-        self.metrics = figures | {"data": self.description["data"], "best_epoch": best_epoch}
+        data = self.data
+        if "valid" in self.metrics["learned"]["before_test"]:
+            data = pooled(data, ["valid"])
+        selection = self.metrics["selection"]
+        return Learned.of(data, self._measured_tables, selection, self.name, self.device)
 
     @functools.cached_property
-    def _audiences(self) -> list[tuple[Audience, Audience]]:
-        """For each problem: the users that it ranks for, and the users of its own domain."""
-        owns = [Audience(problem.domain, problem.domain.train) for problem in self.problems]
-        return [
-            (Audience(problem.split, problem.source.train) if problem.is_cold else own, own)
-            for problem, own in zip(self.problems, owns, strict=True)
-        ]
+    def judges(self) -> "list[Judge]":
+        from disen_ops.evaluation.comparison import judge_for
 
-    def _selected(self, side: int) -> dict[str, Any]:
-        chosen = self.metrics.get("selection")
-        return dict(chosen[side]) if chosen else {"serves": "model"}
+        seed = self.description["seed"]
+        return [judge_for(side.problem, seed, side.scorers.chosen) for side in self.measured.sides]
 
-    def scorers(self, side: int) -> dict[str, Scorer]:
-        if side not in self._scorers:
-            problem, tables = self.problems[side], self.tables[side]
-            self._scorers[side] = contenders(problem, tables, self._selected(side))
-        return self._scorers[side]
-
-    def _pick(self, side: int, using: str | None, scorers: dict[str, Scorer]) -> tuple[str, Scorer]:
-        name = "model" if using == self.name else using or self._selected(side)["serves"]
-        if name not in scorers:
-            raise ValueError(f"this run can use {', '.join(scorers)}, not {using!r}")
-        return self.name if name == "model" else name, scorers[name]
-
-    def side(self, domain: str | None, users: Sequence[str] = ()) -> int:
-        """A domain's place: by its name; else where the first known user is cold; else the last."""
-        names = [problem.name for problem in self.problems]
+    def side(self, domain: str | None, user: str | None = None) -> int:
+        """A domain's place: by its name; else where the user is cold; else the last."""
+        sides = self.served.sides
         if domain is not None:
-            if domain not in names:
+            if domain not in (names := [side.problem.name for side in sides]):
                 raise ValueError(f"the domain must be one of {', '.join(names)}, not {domain!r}")
             return names.index(domain)
-        for user in users if len(names) > 1 else ():
-            known = [own.knows(user) for _, own in self._audiences]
-            if sum(known) == 1:
-                return known.index(False)
-        return len(names) - 1
+        if sides[1:] and user is not None and sides[1].own.knows(user):
+            return int(sides[0].own.knows(user))
+        return len(sides) - 1
 
     def evaluate(
-        self, part: str = "test", *, cutoffs: Sequence[int] | None = None, using: str = "model"
+        self, part: str = "test", *, cutoffs: Sequence[int] | None = None, using: str | None = None
     ) -> dict[str, Any]:
-        """The metrics on "test" or "valid"; for two domains, under each one's name."""
-        if part not in held_out_parts(self.problems):
-            raise ValueError(f"this run has no held-out part called {part!r}")
+        """The metrics on "test" or "valid"; for two domains, under each one's name.
+
+        They are those of what `recommend` serves, or of `using`, from before it learned those rows.
+        """
+        from disen_ops.evaluation.comparison import section_of
+        from disen_ops.evaluation.protocols import by_domain, held_out_parts
+
         if cutoffs and not 1 <= min(cutoffs) <= max(cutoffs) <= 10_000:
             raise ValueError(f"cut-offs must be from 1 to 10000, not {list(cutoffs)}")
+        sides = self.measured.sides
+        if part in self.metrics.get("learned", {}).get("before_test", ()):
+            if cutoffs:
+                raise ValueError(
+                    f"the run has learned its {part} part, so it has no other cut-offs"
+                )
+            return dict(section_of(self.metrics, sides[0].pick(using))[part])
+        if part not in held_out_parts(self.measured.problems):
+            raise ValueError(f"this run has no held-out part called {part!r}")
         found = [
-            judge(self._pick(side, using, self.scorers(side))[1], part, cutoffs)[0]
-            for side, judge in enumerate(self.judges)
+            judge(side.scorers[side.pick(using)], part, cutoffs)[0]
+            for side, judge in zip(sides, self.judges, strict=True)
         ]
-        return dict(by_domain([problem.name for problem in self.problems], found))
+        return dict(by_domain([side.problem.name for side in sides], found))
+
+    def _filter(
+        self, items: Ids | None, exclude: Ids | None
+    ) -> tuple[list[Tensor | None], list[str]]:
+        """For each domain, a mask of the items that may be listed; and the ids that none has."""
+        sides = self.served.sides
+        if items is None and exclude is None:
+            return [None] * len(sides), []
+        if isinstance(items, Mapping) or isinstance(exclude, Mapping):
+            raise ValueError("items and exclude are lists of item ids, the same for every user")
+        wanted, unwanted = ([] if ids is None else spelled(ids) for ids in (items, exclude))
+        masks: list[Tensor | None] = []
+        for side in sides:
+            numbers = side.item_numbers
+            mask = torch.full((len(numbers),), items is None)
+            for ids, value in ((wanted, True), (unwanted, False)):
+                mask[[numbers[item] for item in ids if item in numbers]] = value
+            masks.append(mask)
+        unknown = [*wanted, *unwanted]
+        for side in sides:
+            unknown = [item for item in unknown if item not in side.item_numbers]
+        return masks, unknown
 
     def recommend(
         self,
-        users: Id | Iterable[Id] | None = None,
+        users: Ids | None = None,
         k: int = 10,
+        items: Ids | None = None,
+        exclude: Ids | None = None,
         *,
         domain: str | None = None,
         using: str | None = None,
@@ -188,70 +228,156 @@ class Recommender:
         A user with no training history gets popular items, with "popularity" as their source.
 
         Args:
-            domain: whose items to recommend. By default, the one where the user is cold.
+            items: rank only these. Unknown ids, here and in `exclude`, go to `unknown_items`.
+            exclude: never list these.
+            domain: whose items to recommend. By default, the one where each user is cold.
             using: "model", "walk", "blend" or "popularity". By default, what validated best.
         """
         _check_k(k)
-        asked = None if users is None else spelled(users)
-        side = self.side(domain, asked or ())
-        problem, (audience, own) = self.problems[side], self._audiences[side]
-        routes = [
-            Route(*self._pick(side, using, self.scorers(side)), audience),
-            Route(self.name, Embeddings(*self.tables[side]), own),
-            Route("popularity", popularity(problem, problem.split), own, anyone=True),
-        ]
-        if using == "popularity":
-            del routes[1]
-        return serve(problem, routes, list(problem.split.user_ids) if asked is None else asked, k)
+        sides, (masks, unknown) = self.served.sides, self._filter(items, exclude)
+        side = self.side(domain)
+        asked = list(sides[side].problem.split.user_ids) if users is None else spelled(users)
+        if sides[1:] and domain is None and users is not None and asked:
+            places = [self.side(None, user) for user in asked]
+            if len(set(places)) > 1:
+                groups = [
+                    [u for u, at in zip(asked, places, strict=True) if at == p] for p in (0, 1)
+                ]
+                lists = [serve(sides[p].routes(using), groups[p], k, masks[p]) for p in (0, 1)]
+                return Recommendations.interleaved(lists, places).skipping(unknown)
+            side = places[0]
+        return serve(sides[side].routes(using), asked, k, masks[side]).skipping(unknown)
 
     def recommend_new(
         self,
-        items: Id | Iterable[Id],
+        items: Ids,
         k: int = 10,
         *,
+        among: Ids | None = None,
+        exclude: Ids | None = None,
         domain: str | None = None,
         using: str | None = None,
     ) -> Recommendations:
         """For someone new, from a list of their items and with no retraining.
 
-        With two domains, the items are from one and the result is from the other. With no items,
-        the result is popular items.
+        With two domains, the items are from one and the result is from the other. With no known
+        items, the result is popular items. `among` is `recommend`'s `items`.
         """
         _check_k(k)
-        asked, problems = set(spelled(items)), self.problems
-        found = [[n for n, item in enumerate(t.source.item_ids) if item in asked] for t in problems]
-        side = (
-            self.side(domain)
-            if domain
-            else max(reversed(range(len(found))), key=lambda s: len(found[s]))
-        )
-        problem, cols = problems[side], found[side]
-        if unknown := asked - {problem.source.item_ids[n] for n in cols}:
-            raise ValueError(f"{problem.source.name} has no item {min(unknown)!r}")
-        history = Graph.from_edges([0] * len(cols), cols, (1, len(problem.source.item_ids))).to(
-            problem.device
-        )
-        if problem.source.train.T.degrees()[cols].any():
-            model = fold_in(problem, self.tables[side], history)
-            name, scorer = self._pick(
-                side, using, contenders(problem, model, self._selected(side), history)
-            )
-        else:
-            name, scorer = "popularity", popularity(problem, problem.split)
-        catalogue = problem.split.item_ids
-        seen = (
-            Graph.from_edges([], [], (1, len(catalogue))).to(problem.device)
-            if problem.is_cold
-            else history
-        )
-        scores, best = best_items(
-            scorer,
-            torch.zeros(1, dtype=torch.int64, device=problem.device),
-            min(k, len(catalogue)),
-            seen,
-        )
-        return Recommendations(
-            problem.name, ["new"], [name], catalogue, best.cpu().numpy(), scores.cpu().numpy()
+        sides, (masks, unknown) = self.served.sides, self._filter(among, exclude)
+        asked, sources = list(dict.fromkeys(spelled(items))), [s.item_numbers for s in sides[::-1]]
+        found = [[numbers[item] for item in asked if item in numbers] for numbers in sources]
+        side = self.side(domain)
+        if domain is None and len(found[0]) > len(found[side]):
+            side = 0
+        unknown = [item for item in asked if item not in sources[side]] + unknown
+        return sides[side].for_basket("new", found[side], k, using, masks[side]).skipping(unknown)
+
+    def _item(self, item: Id, preferred: int) -> tuple[int, int]:
+        """An item's domain, the preferred one if both have the id, and its number there."""
+        sides, name = self.served.sides, spelled([item])[0]
+        for side in (preferred, *range(len(sides))):
+            if (number := sides[side].item_numbers.get(name)) is not None:
+                return side, number
+        raise ValueError(f"{' and '.join(p.name for p in self.problems)} has no item {item!r}")
+
+    def similar(
+        self,
+        item: Id,
+        k: int = 10,
+        items: Ids | None = None,
+        exclude: Ids | None = None,
+        *,
+        domain: str | None = None,
+        using: str | None = None,
+    ) -> Recommendations:
+        """The items most like one, which stands in the rows' `user` field.
+
+        They are from its own domain, unless `domain` names the other.
+        """
+        _check_k(k)
+        masks, unknown = self._filter(items, exclude)
+        home, number = self._item(item, len(masks) - 1 - self.side(domain))
+        side = home if domain is None else self.side(domain)
+        found = self.served.sides[side].similar(number, k, using, masks[side], is_own=side == home)
+        return found.skipping(unknown)
+
+    def explain(
+        self, user: Id, item: Id, *, domain: str | None = None, using: str | None = None
+    ) -> list[Reason]:
+        """The user's items that speak for an item, each with its share, largest first.
+
+        The shares add to 1. The list is empty if nothing in the history speaks for the item.
+        """
+        place, number = self._item(item, preferred := self.side(domain, spelled([user])[0]))
+        if domain is not None and place != preferred:
+            raise ValueError(f"{domain} has no item {item!r}")
+        side = self.served.sides[place]
+        had, shares = side.shares(self._number(user, place), number, using)
+        ids, order = side.problem.source.item_ids, shares.argsort(descending=True, stable=True)
+        pairs = zip(had[order].tolist(), shares[order].tolist(), strict=True)
+        return [Reason(ids[each], share) for each, share in pairs if share > 0]
+
+    @naming_keywords()
+    def update(
+        self,
+        events: Any,
+        out: str | os.PathLike[str] | None = None,
+        *,
+        domain: str | None = None,
+        overwrite: bool = False,
+        **options: Any,
+    ) -> "Recommender":
+        """A new run that has learned these events too, with any new users and items.
+
+        It keeps this run's choices and its metrics. This one is left as it is.
+
+        Args:
+            events: anything that `fit` reads. For two domains, one source or a tuple of both.
+            out: a folder for the new run. With `overwrite`, it may be this run's.
+            domain: whose events they are. By default, the domain that knows more of their items.
+            options: for reading them, where they differ from the run's own.
+        """
+        from disen_ops.finishing import updated
+
+        if overwrite and out is None:
+            raise RunError("--overwrite needs a folder: --out")
+        folder = None if out is None else RunFolder(out)
+        if folder:
+            folder.require_free(overwrite=overwrite)
+        with torch.inference_mode(False), contextlib.ExitStack() as stack:
+            if is_there := folder and folder.path.exists():  # else bad events leave no folder
+                stack.enter_context(folder.locked())
+                self._require_latest(folder)
+            run = updated(self, events, domain, options)
+            if folder:
+                if not is_there:
+                    stack.enter_context(folder.locked())
+                run._write(folder, overwrite=overwrite)
+                run.path = folder.path.absolute()
+        return run
+
+    def _require_latest(self, folder: RunFolder) -> None:
+        """Else an update in place would drop one that was made meanwhile."""
+        if self.path and self.path.resolve() == folder.path.resolve():
+            with folder.opened() as files:
+                if (
+                    files.has("metrics.json")
+                    and run_folder.read_json(files, "metrics.json") != self.metrics
+                ):
+                    raise RunError(
+                        f"{folder.path} has changed since this run was loaded; load it again"
+                    )
+
+    def succeeded_by(self, served: Learned, model: Model, metrics: dict[str, Any]) -> Self:
+        """This run, serving something that has learned more."""
+        return dataclasses.replace(
+            self,
+            metrics=metrics,
+            served=served,
+            _model=model,
+            _measured_tables=self._measured_tables or self.tables,
+            path=None,
         )
 
     def embeddings(self, domain: str | None = None) -> dict[str, Vectors]:
@@ -288,14 +414,14 @@ class Recommender:
         return list(writers)
 
     def _number(self, user: Id, side: int) -> int:
-        if (number := self._audiences[side][0].numbers.get(spelled([user])[0])) is None:
+        if (number := self.served.sides[side].audience.numbers.get(spelled([user])[0])) is None:
             raise ValueError(f"{self.problems[side].source.name} has no user {user!r}")
         return number
 
     @torch.no_grad()
     def intent_weights(self, user: Id, *, domain: str | None = None) -> Tensor:
         """p(intent | user): [layers, K] for DCCF, and [K] for DisCo's decoded user."""
-        side = self.side(domain, spelled([user]))
+        side = self.side(domain, spelled([user])[0])
         return self.model.intent_weights(self._number(user, side), side).cpu()
 
     @torch.no_grad()
@@ -307,44 +433,68 @@ class Recommender:
     @naming_keywords()
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Writes a folder that `load` and the command line can use by itself."""
+        if isinstance(self._model, Model):  # it may have been edited
+            old, selection = self.served, self.metrics.get("selection")
+            self.served = Learned.of(
+                old.data, self._model, selection, self.name, self.device, old.neighbours
+            )
+            vars(self).pop("measured", None)
         with (folder := RunFolder(path)).locked():
-            folder.require_free(overwrite=overwrite)
-            if is_same := self._has_checkpoint_in(folder):
-                folder.carry(CHECKPOINT)
-            if self._model is not None:  # it may have been edited
-                vars(self).pop("tables", None)
-                self._scorers = {}
-            folder.stage_setting(self.description, self.data)
-            self.stage_result(folder)
-            folder.commit()
-            if not is_same:
-                folder.drop_successor()
+            self._write(folder, overwrite=overwrite)
+
+    def _write(self, folder: RunFolder, *, overwrite: bool) -> None:
+        folder.require_free(overwrite=overwrite)
+        if is_same := self._has_checkpoint_in(folder):
+            folder.carry(CHECKPOINT)
+        folder.stage_setting(self.description, self._data)
+        self.stage_result(folder)
+        folder.commit()
+        if not is_same:
+            folder.drop_successor()
 
     def _has_checkpoint_in(self, folder: RunFolder) -> bool:
+        if self.metrics.get("learned", {}).get("updates"):  # resuming would forget their events
+            return False
         with folder.opened() as files, contextlib.suppress(RunError):
-            return read_tensors(files, CHECKPOINT)[1] == self.history
+            return run_folder.read_tensors(files, CHECKPOINT)[1] == self.history
         return False
 
     def stage_result(self, folder: RunFolder) -> None:
-        state = self._state if self._model is None else self._model.state_dict()
-        tables = {
-            f"{side}/{name}": table
-            for side, each in enumerate(self.tables)
-            for name, table in vars(each).items()
-            if table is not None
-        }
+        state = self._model.state_dict() if isinstance(self._model, Model) else self._model
         folder.stage_history("model.safetensors", state, self.history)
-        folder.stage_tensors("embeddings.safetensors", tables)
+        folder.stage_tables("embeddings", self.tables)
+        folder.stage_neighbours(self.served.neighbours)
+        if self._measured_tables:
+            folder.stage_tables("measured", self._measured_tables)
+        if self.served.data is not self._data:
+            folder.stage_data("learned", self.served.data)
         folder.stage_json("metrics.json", self.metrics)
 
 
-def _by_side(tables: dict[str, Tensor], device: torch.device) -> list[Embeddings]:
-    return [
-        Embeddings(**{key[2:]: t.to(device) for key, t in tables.items() if key[0] == side})
-        for side in sorted({key[0] for key in tables})
-    ]
+def _built_data(data: Data | StoredData, description: dict[str, Any]) -> Data:
+    if not isinstance(data, StoredData):
+        return data
+    if (built := data.built()).summary()["fingerprint"] != description["data"]["fingerprint"]:
+        raise RunError(f"the data in {data.path.parent} is not what the run was trained on")
+    return built
+
+
+def _built_model(
+    kind: type[Model] | None,
+    about: dict[str, Any],
+    data: Data,
+    state: dict[str, Tensor],
+    device: torch.device,
+) -> Model:
+    from disen_ops.training.plan import required
+    from disen_ops.training.trainer import built
+
+    kind = required(kind, about)
+    model = built(kind, data, kind.config_class(**about["config"]), about["seed"], device).eval()
+    model.load_state_dict(state)
+    return model
 
 
 def _check_k(k: int) -> None:
-    if k < 1:
-        raise ValueError(f"k must be 1 or more, not {k}")
+    if not hasattr(k, "__index__") or k < 1:
+        raise ValueError(f"k must be a whole number, 1 or more, not {k!r}")

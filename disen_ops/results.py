@@ -6,7 +6,7 @@ import re
 import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, NamedTuple, Self, TextIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +31,13 @@ class Recommendation(NamedTuple):
     """What scored it: the model's name, "walk", "blend" or "popularity"."""
 
 
+class Reason(NamedTuple):
+    """An item of a user's history, and its share of what speaks for a recommendation."""
+
+    item: str
+    share: float
+
+
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Recommendations:
     """Ranked items for some users. Iterate over it, or pass it to `pandas.DataFrame`."""
@@ -42,6 +49,37 @@ class Recommendations:
     items: NDArray[np.int64]
     """[users, k] places in `item_ids`, with -1 past the end of a short list."""
     scores: NDArray[np.float32]
+    unknown_items: tuple[str, ...] = ()
+    """The ids in a basket or a filter that the run does not know, and skipped."""
+    _domains: list[str] | None = None
+
+    @property
+    def domains(self) -> list[str]:
+        """Whose items each user got. Where they differ, `domain` names both."""
+        return self._domains or [self.domain] * len(self.users)
+
+    def skipping(self, unknown: list[str]) -> Self:
+        return (
+            dataclasses.replace(self, unknown_items=(*dict.fromkeys(unknown),)) if unknown else self
+        )
+
+    @classmethod
+    def interleaved(cls, lists: Sequence[Self], origins: list[int]) -> Self:
+        """Several domains' lists as one, whose user n is the next of `lists[origins[n]]`."""
+        shape, ids = (len(origins), max(each.items.shape[1] for each in lists)), list[str]()
+        items, scores = np.full(shape, -1), np.full(shape, -np.inf, np.float32)
+        starts: dict[str, int] = {}
+        for origin, each in enumerate(lists):
+            if each.domain not in starts:
+                starts[each.domain] = len(ids)
+                ids += each.item_ids
+            where = np.equal(origins, origin), slice(each.items.shape[1])
+            items[where] = np.where(each.items < 0, -1, each.items + starts[each.domain])
+            scores[where] = each.scores
+        rows = [zip(each.users, each.sources, each.domains, strict=True) for each in lists]
+        users, sources, domains = map(list, zip(*(next(rows[n]) for n in origins), strict=True))
+        mixed = domains if len(starts) > 1 else None
+        return cls(" and ".join(starts), users, sources, ids, items, scores, (), mixed)
 
     def _rows(self) -> Iterator[tuple[str, str, list[int], list[float]]]:
         for user, source, items, scores in zip(
@@ -80,8 +118,11 @@ class Recommendations:
             file.write("".join([f"{name}{r}{names[i]},{s:.6g}\n" for r, i, s in rows if i >= 0]))
 
     def write_jsonl(self, file: TextIO) -> None:
-        """Writes an object a line, with the ids exactly as they are."""
-        file.writelines(json.dumps(row._asdict()) + "\n" for row in self)
+        """Writes an object a line, with the ids as they are, and the domain if it varies."""
+        domains = dict(zip(self.users, self._domains or (), strict=False))
+        for row in self:
+            more = {"domain": domains[row.user]} if domains else {}
+            file.write(json.dumps(row._asdict() | more) + "\n")
 
 
 class Vectors(NamedTuple):

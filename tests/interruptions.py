@@ -11,6 +11,7 @@ import shutil
 import signal
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 import safetensors.torch
@@ -22,6 +23,7 @@ from disen_ops.data.synthetic import planted_split, tastes
 from disen_ops.report import page
 
 DATA = planted_split("film", tastes(30, 3, 0), 30, 200, 3)
+NEW = planted_split("film", tastes(35, 3, 1), 36, 40, 3)
 CHANGES = {"os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.chmod"}
 V1 = Path(__file__).with_name("stored_runs") / "v1_dccf"
 
@@ -52,6 +54,10 @@ def replace(run, **more):
     fit(run, seed=1, epochs=1, overwrite=True, **more)
 
 
+def update(run):
+    disen_ops.load(run).update(NEW, run, overwrite=True)
+
+
 # For each: what makes the folder, the command, and the command that continues it.
 COMMANDS = {
     "train": (Path.mkdir, fit, lambda run: fit(run, resume=True)),
@@ -61,6 +67,8 @@ COMMANDS = {
     "overwrite_version_1": (functools.partial(shutil.copytree, V1), replace, None),
     "save": (finished, lambda run: other().save(run, overwrite=True), None),
     "save_in_place": (finished, lambda r: disen_ops.load(r).save(r, overwrite=True), None),
+    "update": (finished, update, None),
+    "update_elsewhere": (Path.mkdir, lambda run: other().update(NEW, run, overwrite=True), None),
     "export": (finished, lambda run: runs.export(run, file_format="npz"), None),
     "report": (finished, runs.report, None),
 }
@@ -140,7 +148,8 @@ def check(name, root):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    page.render = lambda run: f"<p>{run.metrics}"  # the charts take seconds, and write nothing
+    page.render = lambda run, _: f"<p>{run.metrics}"  # the charts take seconds, and write nothing
+    warnings.filterwarnings("ignore", "these events are the last")
     other()
     for name in sys.argv[1:] or COMMANDS:
         with tempfile.TemporaryDirectory() as folder:

@@ -162,7 +162,7 @@ def check_calls(name):
     with tempfile.TemporaryDirectory() as out:
         settings = {"model": name, "dim": 8, "batches_per_epoch": 2, "device": DEVICE, "out": out}
         disen_ops.fit(data, epochs=1, **settings)
-        trained = disen_ops.fit(data, epochs=2, resume=True, **settings)
+        trained = disen_ops.fit(data, epochs=2, resume=True, refit=True, **settings)
         run, on_cpu = disen_ops.load(out, device=DEVICE), disen_ops.load(out)
         for using in ("model", "walk", "blend", "popularity"):
             assert len(run.recommend(using=using)) == len(on_cpu.recommend(using=using))
@@ -171,6 +171,20 @@ def check_calls(name):
                 run.evaluate(using=using), on_cpu.evaluate(using=using), rtol=0, atol=0.03
             )
         assert run.recommend(["user1", "nobody"]).sources[1] == "popularity"
+        only = ["film1/intent1", "film2/intent2", "film4/intent1"]
+        for call in (
+            lambda run: run.recommend(["user1", "nobody"], 5, only, only[2:], domain="film"),
+            lambda run: run.similar("film1/intent1", 3),
+            lambda run: run.similar("film1/intent1", 3, domain=run.problems[-1].name),
+        ):
+            assert [row.item for row in call(run)] == [row.item for row in call(on_cpu)]
+        torch.testing.assert_close(
+            *(dict(each.explain("user1", only[0], using="blend")) for each in (run, on_cpu)),
+            rtol=0,
+            atol=1e-3,
+        )
+        more = planted_split("film", tastes(70, 3, 0), 48, 100, 3, 9)
+        assert len(run.update(more, f"{out}/updated").recommend("user65")) == 10
         assert run.embeddings() == trained.embeddings()
         for call in (run.intent_weights, run.edge_masks):
             with contextlib.suppress(ValueError):  # not every model has them

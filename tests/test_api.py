@@ -55,8 +55,8 @@ FILMS, BOOKS = events("film", 1), events("book", 2)
 ONLY_FILMS = pd.DataFrame({"user": "viewer", "item": [f"film{i}/intent3" for i in range(3, 40, 5)]})
 
 
-def fit(model, **settings):
-    sources = (pd.concat([FILMS, ONLY_FILMS]), BOOKS) if model == "disco" else (FILMS,)
+def fit(model, data=FILMS, **settings):
+    sources = (pd.concat([FILMS, ONLY_FILMS]), BOOKS) if model == "disco" else (data,)
     return disen_ops.fit(*sources, model=model, **{"epochs": 6} | SMALL[model] | settings)
 
 
@@ -87,7 +87,7 @@ def test_learns_and_keeps_its_best_validation_epoch(runs, model):
         assert low < ours["recall@20"] < high
     best = max(run.history, key=lambda record: record["score"])
     assert metrics["best_epoch"] == best["epoch"]
-    assert Validation(run.problems, 0)(run.tables)["valid"] == best["valid"]
+    assert Validation(run.measured.problems, 0)(run.measured.tables)["valid"] == best["valid"]
     assert [
         json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()
     ] == run.history
@@ -111,6 +111,7 @@ def test_no_choice_reads_the_test_part():
     other = dataclasses.replace(data, test=Graph.from_edges([0], [0], data.test.shape))
     a, b = (disen_ops.fit(split, epochs=3, **SMALL["dccf"]) for split in (data, other))
     torch.testing.assert_close(a.model.state_dict(), b.model.state_dict(), rtol=0, atol=0)
+    del a.metrics["selection"][0]["test_users"], b.metrics["selection"][0]["test_users"]
     assert a.metrics["selection"] == b.metrics["selection"]
     assert a.metrics["data"]["name"] == b.metrics["data"]["name"]
     assert a.metrics["data"]["fingerprint"] != b.metrics["data"]["fingerprint"]
@@ -171,7 +172,7 @@ def test_a_non_finite_loss_keeps_the_last_good_state(tmp_path, monkeypatch):
         pytest.raises(FloatingPointError, match=r"epoch 2: .*non-f"),
     ):
         fit("dccf", out=tmp_path, callback=lambda _: patch.setattr(DCCF, "after_step", spoil))
-    expected = fit("dccf", epochs=1).model.state_dict()
+    expected = fit("dccf", epochs=1, refit=False).model.state_dict()
     torch.testing.assert_close(
         disen_ops.load(tmp_path).model.state_dict(), expected, rtol=0, atol=0
     )
@@ -185,7 +186,8 @@ def test_a_saved_run_is_enough_by_itself(runs, model, tmp_path):
     assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
     loaded = disen_ops.load(tmp_path)
     assert_same_bits(loaded, run)
-    assert loaded.evaluate() == loaded.evaluate() == run.metrics["test"]
+    assert loaded.evaluate(using="model") == loaded.evaluate(using="model") == run.metrics["test"]
+    assert loaded.evaluate(using="blend") == run.metrics["blend"]["test"]
     assert list(loaded.recommend()) == list(run.recommend())
 
 
@@ -226,7 +228,7 @@ def test_an_unknown_user_gets_popular_items(runs):
     known, unknown = run.recommend([108, "nobody"], k=1)
     assert (known.user, unknown.source) == ("108", "popularity")
     assert known.source != "popularity"
-    assert unknown.score == run.data.train.T.degrees().max()
+    assert unknown.score == run.data.seen().T.degrees().max()
     assert run.recommend_new([], k=1)[0][2:] == unknown[2:]
     assert not run.recommend([])
 
@@ -243,8 +245,8 @@ def test_someone_new(runs, model, kind, using):
     items = [row.item for row in runs[model][0].recommend_new(ONLY_FILMS.item, k=5, using=using)]
     assert sum(item.startswith(kind) and item.endswith("intent3") for item in items) >= 4
     assert not set(items) & set(ONLY_FILMS.item)
-    with pytest.raises(ValueError, match="has no item 'nothing'"):
-        runs[model][0].recommend_new(["nothing"])
+    found = runs[model][0].recommend_new(["nothing", *ONLY_FILMS.item], k=5, using=using)
+    assert ([row.item for row in found], found.unknown_items) == (items, ("nothing",))
 
 
 def test_ids_stay_text_in_csv_and_exact_in_npz(runs, tmp_path):
@@ -280,12 +282,11 @@ def test_intent_weights_and_edge_masks(runs):
 @pytest.mark.parametrize("model", SMALL)
 def test_the_report_is_self_contained_and_escapes_ids(runs, model):
     run = disen_ops.load(runs[model][1])
-    for target in run.problems:
-        target.domain.item_ids[:] = ["<script>"] * len(target.domain.item_ids)
-    page = render(run)
+    page = render(run, {item: "<script>" for p in run.problems for item in p.domain.item_ids})
     assert page.count('src="data:image/svg') == page.count("src=") >= 4
     assert "<script" not in page
-    assert ("&lt;script&gt;" in page) == (model != "lightgcn")
+    assert "because of &lt;script&gt; (" in page
+    assert page.index("This run serves") < page.index("95% interval") < page.index("Sample users")
 
 
 def test_a_job_that_cannot_fit_is_refused():
@@ -323,9 +324,3 @@ def test_bf16_trains_close_to_float32(data, monkeypatch):
     assert cast.history[0]["loss"] == pytest.approx(plain.history[0]["loss"], rel=0.01)
     assert cast.history[0]["loss"] != plain.history[0]["loss"]
     assert {p.dtype for p in cast.model.parameters()} == {torch.float32}
-
-
-def test_the_walk_has_its_own_limit_across_domains(monkeypatch):
-    monkeypatch.setattr("disen_ops.evaluation.comparison.MAX_COLD_WALK_WORK", 0)
-    assert "walk" not in fit("disco", epochs=1).metrics["baselines"]
-    assert "walk" in fit("dccf", epochs=1).metrics["baselines"]

@@ -63,7 +63,7 @@ def test_from_a_file_to_recommendations(cli):
     )
     assert cli("recommend", "run", "--item", "@x")[1].count("\nnew,") == 10
     assert (
-        json.loads(cli("evaluate", "run")[1])["test"]
+        json.loads(cli("evaluate", "run", "--using", "model")[1])["test"]
         == json.loads(Path("run/metrics.json").read_text())["test"]
     )
     assert all(

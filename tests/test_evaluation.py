@@ -10,7 +10,7 @@ from disen_ops.evaluation.ranking import AllItemRanking
 from disen_ops.evaluation.sampled import SampledRanking
 from disen_ops.evaluation.statistics import intervals, means
 from disen_ops.scoring.blend import Blend
-from disen_ops.scoring.popularity import Popularity
+from disen_ops.scoring.mixture import Mixture
 from disen_ops.scoring.walk import RandomWalk, WalkConfig
 
 from .parity import random_graph
@@ -126,6 +126,17 @@ def test_intervals_resample_whole_users():
     assert repeated["m"] == pytest.approx([low, high])
 
 
+def test_many_users_are_resampled_in_groups_to_the_same_width():
+    values = (torch.arange(40_000) // 20_000).double()
+    low, high = intervals({"m": values}, torch.arange(40_000))["m"]
+    assert [low, high] == pytest.approx([0.5 - 0.0049, 0.5 + 0.0049], abs=0.0008)
+
+
+def test_no_interval_claims_certainty():
+    assert intervals({"m": torch.zeros(90)}, torch.arange(90) // 10) == {"m": None}
+    assert intervals({"m": torch.zeros(100)}, torch.arange(100)) == {"m": [0, 0.03]}
+
+
 def test_the_walk_is_its_matrix_formula():
     source, target, whole = (
         random_graph("uniform", *shape).binary() for shape in ((12, 9), (12, 7), (20, 7))
@@ -152,7 +163,7 @@ def test_the_walk_is_its_matrix_formula():
 
 
 def test_the_blend_ignores_each_part_s_scale():
-    a = Popularity(Graph.from_edges([0, 1, 1], [0, 0, 1], (2, 3)), users=2)
+    a = Mixture.of_bias(torch.tensor([2.0, 1, 0]))
     blend = Blend(a.scores, lambda users: 7 - 1000 * a.scores(users), 0.25)
     torch.testing.assert_close(
         blend.scores(torch.tensor([0])), torch.tensor([[0.5, 0, -0.5]]) * 1.5**0.5

@@ -51,7 +51,12 @@ def run(original, tmp_path):
 
 @pytest.mark.parametrize(
     "commands",
-    ["train resume extend", "overwrite overwrite_version_1", "save save_in_place export report"],
+    [
+        "train resume extend",
+        "overwrite overwrite_version_1",
+        "save save_in_place export report",
+        "update update_elsewhere",
+    ],
 )
 def test_a_stop_at_any_file_operation_leaves_the_old_run_or_the_new(commands):
     alone = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}

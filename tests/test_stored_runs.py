@@ -4,12 +4,16 @@ import json
 import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 
 import disen_ops
+from disen_ops.report.page import render
 
 RUNS = sorted(Path(__file__).with_name("stored_runs").iterdir())
+LISTS = json.loads(Path(__file__).with_name("stored_lists.json").read_text())
+"""From the release that wrote each run: every user's top five, and then a new user's."""
 
 
 def flat(metrics):
@@ -23,7 +27,7 @@ def flat(metrics):
 @pytest.mark.parametrize("folder", RUNS, ids=lambda folder: folder.name)
 def test_opens_with_its_figures_and_resumes(folder, tmp_path):
     run, stored = disen_ops.load(folder), json.loads((folder / "metrics.json").read_text())
-    assert flat(run.evaluate()) == pytest.approx(flat(stored["test"]))
+    assert flat(run.evaluate(using="model")) == pytest.approx(flat(stored["test"]))
     assert flat(run.evaluate(using="blend")) == pytest.approx(
         flat(stored["blend"]["test"]), abs=0.02
     )  # near ties
@@ -34,3 +38,38 @@ def test_opens_with_its_figures_and_resumes(folder, tmp_path):
     assert resumed.history[:2] == run.history
     assert getattr(resumed.model.config, "decoder_noise", 0) == 0  # as it was trained
     assert torch.tensor(list(resumed.history[2]["loss"].values())).isfinite().all()
+
+
+def lists_of(run):
+    found = {}
+    for problem in run.problems:
+        for using in (None, "model", "walk", "blend", "popularity"):
+            how = {"k": 5, "domain": problem.name, "using": using}
+            lists = run.recommend(**how), run.recommend_new(problem.source.item_ids[3:9:2], **how)
+            rows = (",".join(map(str, row)) for each in lists for row in each.items.tolist())
+            found[f"{problem.name} {using or 'default'}"] = " ".join(rows)
+    return found
+
+
+@pytest.mark.parametrize("name", LISTS)
+def test_gives_the_lists_that_it_gave(name, tmp_path):
+    run = disen_ops.load(RUNS[0].with_name(name))
+    assert lists_of(run) == LISTS[name]
+    run.save(tmp_path)
+    assert lists_of(disen_ops.load(tmp_path)) == LISTS[name]
+
+
+@pytest.mark.parametrize("folder", RUNS, ids=lambda folder: folder.name)
+def test_takes_the_later_calls(folder, tmp_path):
+    run = disen_ops.load(folder)
+    problem, best = run.problems[-1], run.recommend("user3", 3, domain=run.problems[-1].name)
+    kept = run.recommend("user3", 2, exclude=best[0].item, domain=problem.name)
+    assert [row.item for row in kept] == [row.item for row in best[1:]]
+    assert sum(share for _, share in run.explain("user3", best[0].item)) == pytest.approx(1)
+    assert len(run.similar(best[0].item, 3)) == 3
+    events = pd.DataFrame({"user": "newcomer", "item": problem.domain.item_ids[:3]})
+    run.update(events, tmp_path)
+    updated = disen_ops.load(tmp_path)
+    assert updated.recommend("newcomer", using="model").sources == [run.name]
+    assert updated.evaluate() == run.evaluate()
+    assert "This run serves" in render(updated)

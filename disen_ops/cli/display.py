@@ -13,6 +13,7 @@ from rich.table import Table
 from disen_ops.cli.host import keeping_freed_memory
 from disen_ops.data.summary import describe
 from disen_ops.evaluation.comparison import tabulated
+from disen_ops.evaluation.statistics import FEWEST_USERS
 from disen_ops.training.run_folder import Record, diagnostics
 
 
@@ -33,10 +34,20 @@ def show_results(model: str, metrics: dict[str, Any]) -> None:
         for method, figures in rows.items():
             table.add_row(method, *(f"{figures[name]:.4f}" for name in names))
         console().print(table)
-        serves = model if chosen["serves"] == "model" else f"the {chosen['serves']}"
+        if (users := chosen[f"{part}_users"]) < FEWEST_USERS:
+            console().print(
+                f"with {users} held-out user{'s' * (users > 1)}, that is too few to tell"
+            )
+        serves = {"model": model, "blend": "the blend", "walk": "the walk"}
+        is_chosen = len(rows) > 1 and chosen.get("valid_users", 0) >= FEWEST_USERS
         console().print(
-            f"recommend will use {serves}" + ", which validated best" * ("valid" in metrics)
+            f"recommend will use {serves.get(chosen['serves'], chosen['serves'])}"
+            + ", which validated best" * is_chosen
         )
+    if (learned := metrics["learned"])["before_test"]:
+        console().print("the rows set aside for validation were learned before the test")
+    if learned["after_test"]:
+        console().print(f"the run then learned from all {learned['interactions']:,} interactions")
 
 
 class TrainingDisplay:

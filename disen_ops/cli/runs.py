@@ -3,18 +3,28 @@
 import collections
 import json
 import sys
+import warnings
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 if TYPE_CHECKING:
     from disen_ops.recommender import Recommender
+    from disen_ops.results import Recommendations
 
 Run = Annotated[Path, Argument(help="A run folder.")]
 Device = Annotated[str, Option(help="cpu or cuda.")]
 Class = Annotated[str | None, Option(help="A model of one's own: package.module:Class.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace files that exist.")]
+Count = Annotated[int, Option("-k", "--k", help="Items in each list.")]
+Only = Annotated[Path | None, Option(help="A file of item ids, one a line: rank only these.")]
+Exclude = Annotated[Path | None, Option(help="A file of item ids, one a line: never list these.")]
+Using = Annotated[
+    str | None, Option(help="model, walk, blend or popularity. Default: the best on validation.")
+]
+Format = Annotated[str, Option("--format", help="csv, or jsonl for exact ids.")]
 
 
 def _note(text: str) -> None:
@@ -30,6 +40,38 @@ def _load(run: Path, device: str = "cpu", model: str | None = None) -> "Recommen
     return recommender
 
 
+def _ids(file: Path | None) -> list[str] | None:
+    from disen_ops.data.text import read_lines
+
+    return None if file is None else list(read_lines(file))
+
+
+def _check_format(file_format: str) -> None:
+    if file_format not in ("csv", "jsonl"):
+        raise ValueError(f"the format must be csv or jsonl, not {file_format!r}")
+
+
+def _some(ids: Sequence[str]) -> str:
+    return repr(ids[0]) + f" and {len(ids) - 1:,} more" * (len(ids) > 1)
+
+
+def _print(found: "Recommendations", file_format: str, is_fallback: Callable[[str], bool]) -> None:
+    """The rows, and on stderr what scored them. `is_fallback` is asked of a domain's name."""
+    groups = collections.defaultdict(list)
+    for user, source, domain in zip(found.users, found.sources, found.domains, strict=True):
+        groups[source, domain].append(user)
+    for (source, domain), users in groups.items():
+        if source == "popularity" and is_fallback(domain):
+            _note(
+                f"{_some(users)}: unknown or with no training history, so these are popular items"
+            )
+        else:
+            _note(f"{_some(users)}: {domain} items, scored by {source}")
+    if unknown := found.unknown_items:
+        _note(f"skipped {len(unknown):,} unknown item{'s' * (len(unknown) > 1)}: {_some(unknown)}")
+    getattr(found, f"write_{file_format}")(sys.stdout)
+
+
 def recommend(
     run: Run,
     user: Annotated[list[str] | None, Option(help="A user's id. May be repeated.")] = None,
@@ -38,60 +80,133 @@ def recommend(
     item: Annotated[
         list[str] | None, Option(help="An item of someone new. May be repeated.")
     ] = None,
-    k: Annotated[int, Option("-k", "--k", help="Items for each user.")] = 10,
+    k: Count = 10,
+    items: Only = None,
+    exclude: Exclude = None,
     domain: Annotated[
         str | None, Option(help="With two domains, whose items. Default: where the user is cold.")
     ] = None,
-    using: Annotated[
-        str | None,
-        Option(help="model, walk, blend or popularity. Default: the best on validation."),
-    ] = None,
-    file_format: Annotated[str, Option("--format", help="csv, or jsonl for exact ids.")] = "csv",
+    using: Using = None,
+    file_format: Format = "csv",
     device: Device = "cpu",
     model: Class = None,
 ) -> None:
     """Print recommendations as CSV: user,rank,item,score."""
-    from disen_ops.data.text import read_lines
-
     if [bool(user or users), everyone, bool(item)].count(True) != 1:
         raise ValueError(
             "say who to recommend for: --user or --users, or --all, or --item for someone new"
         )
-    if file_format not in ("csv", "jsonl"):
-        raise ValueError(f"the format must be csv or jsonl, not {file_format!r}")
-    asked = [*(user or ()), *(read_lines(users) if users else ())]
-    recommender = _load(run, device, model)
+    _check_format(file_format)
+    asked, only = None if everyone else [*(user or ()), *(_ids(users) or ())], _ids(items)
+    how: dict[str, Any] = {"exclude": _ids(exclude), "domain": domain, "using": using}
+    loaded = _load(run, device, model)
     if item:
-        found = recommender.recommend_new(item, k, domain=domain, using=using)
+        found = loaded.recommend_new(item, k, among=only, **how)
     else:
-        found = recommender.recommend(None if everyone else asked, k, domain=domain, using=using)
-    for source, count in collections.Counter(found.sources).items():
-        who = repr(found.users[found.sources.index(source)]) + f" and {count - 1:,} more" * (
-            count > 1
+        found = loaded.recommend(asked, k, only, **how)
+    sides = loaded.served.sides
+    _print(found, file_format, lambda name: sides[loaded.side(name)].pick(using) != "popularity")
+
+
+def similar(
+    run: Run,
+    item: Annotated[list[str], Option(help="An item's id. May be repeated.")],
+    k: Count = 10,
+    items: Only = None,
+    exclude: Exclude = None,
+    domain: Annotated[
+        str | None, Option(help="With two domains, whose items. Default: the item's own.")
+    ] = None,
+    using: Using = None,
+    file_format: Format = "csv",
+    device: Device = "cpu",
+    model: Class = None,
+) -> None:
+    """Print the items most like some item, in recommend's rows, with that item as the user."""
+    from disen_ops.results import Recommendations
+
+    _check_format(file_format)
+    filters, loaded = (_ids(items), _ids(exclude)), _load(run, device, model)
+    lists = [loaded.similar(each, k, *filters, domain=domain, using=using) for each in item]
+    found = Recommendations.interleaved(lists, list(range(len(lists))))
+    _print(found.skipping(list(lists[0].unknown_items)), file_format, lambda _: True)
+
+
+def explain(
+    run: Run,
+    user: Annotated[str, Option(help="A user's id.")],
+    item: Annotated[str, Option(help="The item that was recommended.")],
+    domain: Annotated[str | None, Option(help="With two domains, the item's.")] = None,
+    using: Using = None,
+    file_format: Format = "csv",
+    model: Class = None,
+) -> None:
+    """Print the user's items that speak for an item, as CSV: item,share."""
+    from disen_ops.results import csv_field
+
+    _check_format(file_format)
+    if not (reasons := _load(run, model=model).explain(user, item, domain=domain, using=using)):
+        _note(f"nothing in the history of {user!r} speaks for {item!r}")
+    if file_format == "csv":
+        print("item,share", *(f"{csv_field(r.item)},{r.share:.6g}" for r in reasons), sep="\n")
+    else:
+        sys.stdout.writelines(json.dumps(reason._asdict()) + "\n" for reason in reasons)
+
+
+def update(
+    run: Run,
+    events: Annotated[list[str], Argument(help="The new events; for two domains, of one or both.")],
+    out: Annotated[Path, Option(help="The new run's folder. With --overwrite, it may be RUN.")],
+    domain: Annotated[str | None, Option(help="With two domains, whose events they are.")] = None,
+    read: Annotated[
+        list[str] | None,
+        Option(metavar="OPTION=VALUE", help="A data option that differs from the run's own."),
+    ] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in --out.")] = False,
+    device: Device = "cpu",
+    model: Class = None,
+) -> None:
+    """Learn new events, users and items, starting from a stored run."""
+    from disen_ops.cli.host import keeping_freed_memory
+
+    options: dict[str, Any] = {}
+    for name, is_set, value in (each.partition("=") for each in read or ()):
+        if not is_set:
+            raise ValueError(f"--read takes OPTION=VALUE, not {name!r}")
+        name = name.lstrip("-").replace("-", "_")
+        options[name] = [*options.get(name, ()), value] if name == "where" else value
+    if "min_rating" in options:
+        options["min_rating"] = float(options["min_rating"])
+    old = _load(run, device, model)
+    with keeping_freed_memory(), warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: _note(str(message))
+        new = old.update(tuple(events), out, domain=domain, overwrite=overwrite, **options)
+    if new.metrics != old.metrics:
+        told = new.metrics["learned"]["updates"][-1]
+        print(
+            f"learned {told['interactions']:,} interactions, with {told['new_users']:,} new users"
+            f" and {told['new_items']:,} new items, into {out}"
         )
-        if source == "popularity" and using != source:
-            _note(f"{who}: unknown or with no training history, so these are popular items")
-        else:
-            _note(f"{who}: {found.domain} items, scored by {source}")
-    getattr(found, f"write_{file_format}")(sys.stdout)
+        for reason, count in told["dropped"].items():
+            print(f"dropped, {reason}: {count:,}")
 
 
 def evaluate(
     run: Run,
     k: Annotated[list[int] | None, Option("-k", "--k", help="A cut-off. May be repeated.")] = None,
-    using: Annotated[str, Option(help="model, walk, blend or popularity.")] = "model",
+    using: Using = None,
     device: Device = "cpu",
     model: Class = None,
 ) -> None:
-    """Compute the metrics again from the stored model, and print them as JSON."""
-    from disen_ops.evaluation.protocols import held_out_parts
+    """Compute the metrics of what recommend serves again, and print them as JSON."""
+    from disen_ops.evaluation.protocols import by_domain, held_out_parts
 
-    recommender = _load(run, device, model)
-    parts = held_out_parts(recommender.problems)
-    metrics = {
-        part: recommender.evaluate(part, cutoffs=k, using=using) for part in parts or ["test"]
-    }
-    print(json.dumps(metrics | {"data": recommender.description["data"]}, indent=2))
+    loaded = _load(run, device, model)
+    parts, sides = held_out_parts(loaded.measured.problems) or ["test"], loaded.served.sides
+    parts += [] if k else loaded.metrics.get("learned", {}).get("before_test", [])
+    metrics = {part: loaded.evaluate(part, cutoffs=k, using=using) for part in parts}
+    used = by_domain([s.problem.name for s in sides], [s.label(s.pick(using)) for s in sides])
+    print(json.dumps(metrics | {"using": used, "data": loaded.description["data"]}, indent=2))
 
 
 def export(
@@ -109,14 +224,20 @@ def export(
 def report(
     run: Run,
     out: Annotated[Path | None, Option(help="Default: RUN/report.html.")] = None,
+    item_names: Annotated[
+        Path | None, Option(help="A table of item ids and titles, to show in place of the ids.")
+    ] = None,
     overwrite: Overwrite = False,
     model: Class = None,
 ) -> None:
     """Write one self-contained HTML page about a run."""
     from disen_ops import files
     from disen_ops.report.page import render
+    from disen_ops.report.titles import read_titles
     from disen_ops.training import outputs
 
-    page, out = render(_load(run, model=model)), out or run / "report.html"
+    loaded, out = _load(run, model=model), out or run / "report.html"
+    titles = read_titles(item_names, loaded) if item_names else {}
+    page = render(loaded, titles)
     outputs.write({out: files.text(page)}, run, overwrite=overwrite)
     print(out)

@@ -1,121 +1,86 @@
 """The model beside the baselines. Validation alone chooses their settings, and what to serve."""
 
 import dataclasses
-import functools
-from collections.abc import Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
+from disen_ops.data.problem import Problem
+from disen_ops.embeddings import Embeddings
+from disen_ops.evaluation.protocols import Judge, by_domain, judge_of
+from disen_ops.evaluation.statistics import FEWEST_USERS
+from disen_ops.evaluation.tuning import of_users, sampled_users, tuned
+from disen_ops.scoring.contenders import PERSONAL, Contenders
+from disen_ops.scoring.walk import WalkConfig
 
-from disen_ops.evaluation.protocols import Judge, by_domain, held_out_parts
-from disen_ops.graph import Graph
-from disen_ops.scoring.blend import standardised
-from disen_ops.scoring.contenders import contenders
-from disen_ops.scoring.scorer import Scorer, user_batch
-from disen_ops.scoring.walk import RandomWalk, WalkConfig
+Scored = dict[str, tuple[dict[str, float], dict[str, Any]]]
+"""For each scorer: its metrics on one part of one problem, and their intervals."""
 
-MAX_WALK_WORK = 1e11
-"""Held-out users times training edges. Above this, evaluating the walk would take minutes."""
-MAX_COLD_WALK_WORK = 1e10
-"""The same across domains, where the walk has more passes and its search more settings."""
-_MAX_SCORES = 2**25  # users times items that a search holds in memory
-
-_WITHIN = {
-    "popularity_power": (0.0, 0.25, 0.5),
-    "history_power": (0.5, 1.0),
-    "user_power": (0.5, 1.0, 1.5),
-}
-_ACROSS = {
-    "target_smoothing": (0.0, 4.0, 16.0, 64.0),
-    "source_smoothing": (0.0, 4.0, 16.0, 64.0),
-    **_WITHIN,
-}
-_BLEND_WEIGHTS = (0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9)
+MOST_PAIRS, ENOUGH_USERS = 2**32, 20_000
+"""Past this many users times items, a sample of at least so many users is judged."""
 
 
-@dataclasses.dataclass(frozen=True)
-class _Stored:
-    """Scores computed once, for sorted users."""
-
-    users: Tensor
-    table: Tensor
-
-    def scores(self, users: Tensor) -> Tensor:
-        return self.table[torch.searchsorted(self.users, users)]
-
-
-def _validation_sample(valid: Graph, seed: int) -> Graph:
-    users = valid.degrees().nonzero()[:, 0]
-    order = torch.randperm(len(users), generator=torch.Generator().manual_seed(seed))
-    return valid.filtered(
-        torch.isin(valid.edges()[0], users[order[: max(256, _MAX_SCORES // valid.shape[1])]])
-    )
+def judge_for(problem: Problem, seed: int, chosen: dict[str, Any]) -> Judge:
+    """The judge of a problem's figures: of the same sample of users each time, if of a sample."""
+    if most := chosen.get("judged_users"):
+        split = problem.split
+        users = sampled_users(split.test.degrees() + split.valid.degrees() > 0, most, seed)
+        valid, test = of_users(split.valid, users), of_users(split.test, users)
+        split = dataclasses.replace(split, valid=valid, test=test)
+        problem = dataclasses.replace(problem, split=split)
+    return judge_of(problem, seed)
 
 
-def tune(judge: Judge, model: Scorer) -> dict[str, Any]:
-    """The walk's settings and its weight in the blend; nothing where the walk is too slow."""
-    problem, split, is_cold = judge.problem, judge.problem.split, judge.problem.is_cold
-    held_out = int(((split.valid.degrees() + split.test.degrees()) > 0).sum())
-    edges = (problem.source.train.num_edges + problem.domain.train.num_edges) / 2
-    if held_out * edges > (MAX_COLD_WALK_WORK if is_cold else MAX_WALK_WORK):
-        return {}
-    if not split.valid.num_edges:
-        return {"walk": dataclasses.asdict(WalkConfig())}
-    ranking = judge.ranking_of(_validation_sample(split.valid, judge.seed), "valid", judge.cutoffs)
-
-    @functools.cache
-    def quality(config: WalkConfig) -> float:
-        return rate(RandomWalk.on(problem, config))
-
-    def rate(scorer: Scorer) -> float:
-        return sum(values.mean().item() for values in ranking(scorer).values())  # steadier than one
-
-    best = WalkConfig()
-    for name, values in list((_ACROSS if is_cold else _WITHIN).items()) * (2 if is_cold else 1):
-        best = max((dataclasses.replace(best, **{name: value}) for value in values), key=quality)
-
-    users = ranking.users.unique()
-    batches = users.split(user_batch(split.valid.shape[1], problem.device))
-    ours, walks = (
-        torch.cat([standardised(s.scores(b)) for b in batches])
-        for s in (model, RandomWalk.on(problem, best))
-    )
-    weight = max(_BLEND_WEIGHTS, key=lambda w: rate(_Stored(users, torch.lerp(ours, walks, w))))
-    return {"walk": dataclasses.asdict(best), "walk_weight": weight}
+def scored(judge: Judge, scorers: Contenders, part: str, *, baselines: bool) -> Scored:
+    names = scorers.names if baselines else ["model"]
+    return {name: judge(scorers[name], part) for name in names}
 
 
-@torch.no_grad()
-def compared(
-    judges: Sequence[Judge], models: Sequence[Scorer], *, baselines: bool = True
-) -> dict[str, Any]:
-    """The figures of metrics.json. Those of the test are read after every choice has been made."""
-    problems = [judge.problem for judge in judges]
-    names, parts = [problem.name for problem in problems], held_out_parts(problems)
-    results, selections = [], []
-    for judge, model in zip(judges, models, strict=True):
-        tuned = tune(judge, model) if baselines else {}
-        scorers = contenders(judge.problem, model, tuned) if baselines else {"model": model}
-        judged = {name: {part: judge(s, part) for part in parts} for name, s in scorers.items()}
-        personal = [n for n in ("model", "blend", "walk") if n in judged and "valid" in parts]
-        valid = {name: judged[name]["valid"][0][judge.criterion] for name in personal}
-        serves = max(valid, key=valid.__getitem__, default="model")
-        selections.append({"domain": judge.problem.name, "serves": serves, **tuned})
-        results.append(judged)
+def validated(
+    problem: Problem, tables: Embeddings, seed: int, *, baselines: bool, has_valid: bool
+) -> tuple[Contenders, Scored]:
+    """The scorers with every choice made, and their figures on validation."""
+    chosen: dict[str, Any] = {"domain": problem.name, "serves": "model"}
+    if len(problem.split.user_ids) > (
+        most := max(ENOUGH_USERS, MOST_PAIRS // len(problem.split.item_ids))
+    ):
+        chosen["judged_users"] = most
+    judge, scorers = judge_for(problem, seed, chosen), Contenders(problem, tables, chosen)
+    if baselines:
+        settings, walks = tuned(judge_of(problem, seed), scorers)
+        chosen |= settings
+        scorers.neighbours = walks.neighbours(WalkConfig(**settings["walk"]))
+    if not has_valid:
+        return scorers, {}
+    figures = scored(judge, scorers, "valid", baselines=baselines)
+    chosen["valid_users"] = int(judge.problem.split.valid.degrees().count_nonzero())
+    if baselines and chosen["valid_users"] < FEWEST_USERS:
+        chosen["serves"] = "blend"
+    elif baselines:  # a tie goes to the first
+        chosen["serves"] = max([*PERSONAL, *figures], key=lambda n: figures[n][0][judge.criterion])
+    return scorers, figures
 
-    def section(name: str) -> dict[str, Any]:
-        figures = {part: by_domain(names, [r[name][part][0] for r in results]) for part in parts}
-        if "test" in parts:
-            figures["test_intervals"] = by_domain(names, [r[name]["test"][1] for r in results])
-        return figures
 
-    sections = {name: section(name) for name in results[0] if all(name in r for r in results)}
-    own, blend = sections.pop("model"), sections.pop("blend", None)
-    return own | {
+def gathered(selection: list[dict[str, Any]], parts: dict[str, list[Scored]]) -> dict[str, Any]:
+    """The figures of metrics.json, from each part's for each problem."""
+    domains, sections = [chosen["domain"] for chosen in selection], dict[str, Any]()
+    for part, results in parts.items():
+        for name in results[0]:
+            section = sections.setdefault(name, {})
+            section[part] = by_domain(domains, [each[name][0] for each in results])
+            if part == "test":
+                section["test_intervals"] = by_domain(domains, [each[name][1] for each in results])
+    own, blend = sections.pop("model", {}), sections.pop("blend", None)
+    return {
+        **own,
         "baselines": sections,
         **({"blend": blend} if blend else {}),
-        "selection": selections,
+        "selection": selection,
     }
+
+
+def section_of(metrics: dict[str, Any], name: str) -> dict[str, Any]:
+    """A scorer's part of metrics.json; empty if it was not compared."""
+    found = metrics if name == "model" else (metrics["baselines"] | metrics).get(name, {})
+    return dict(found)
 
 
 def tabulated(model: str, metrics: dict[str, Any]) -> list[tuple[str, dict[str, dict[str, float]]]]:

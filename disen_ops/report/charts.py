@@ -12,15 +12,16 @@ except ImportError:
     raise ValueError('the report needs matplotlib: pip install -e ".[report]"') from None
 
 
-def _axes(x_label: str, y_label: str) -> Any:
-    axes = Figure(figsize=(5.2, 3.3), layout="constrained").subplots()
+def _axes(x_label: str, y_label: str, height: float = 3.3) -> Any:
+    axes = Figure(figsize=(5.2, height), layout="constrained").subplots()
     axes.set(xlabel=x_label, ylabel=y_label)
     axes.spines[["top", "right"]].set_visible(False)
     return axes
 
 
 def _image(axes: Any, caption: str) -> str:
-    axes.figure.legend(loc="outside upper center", ncols=4, frameon=False, fontsize="small")
+    if axes.get_legend_handles_labels()[0]:
+        axes.figure.legend(loc="outside upper center", ncols=4, frameon=False, fontsize="small")
     axes.figure.savefig(picture := io.BytesIO(), format="svg", metadata={"Date": None})
     source, caption = base64.b64encode(picture.getvalue()).decode(), html.escape(caption)
     return (
@@ -56,6 +57,18 @@ def bars(
             label=name,
         )
     axes.set_xticks(range(len(groups)), groups)
+    return _image(axes, caption)
+
+
+def spans(values: Mapping[str, Sequence[float]], x_label: str, caption: str) -> str:
+    """Shares with their intervals, as (value, low, high). The first stands out."""
+    axes = _axes(x_label, "", 0.7 + 0.35 * len(values))
+    for place, (value, low, high) in enumerate(values.values()):
+        axes.barh(place, value, 0.65, color="#b9c0c9" if place else "C0")
+        axes.plot([low, high], [place, place], color="black", marker="|")
+    axes.set_yticks(range(len(values)), values)
+    axes.invert_yaxis()
+    axes.xaxis.set_major_formatter(lambda share, _: f"{100 * share:.3g}%")
     return _image(axes, caption)
 
 

@@ -1,76 +1,62 @@
-"""One self-contained page: results, learning curves, groups, intents and smoothness."""
+"""One self-contained page: what is served and how good it is, and then how it was trained."""
 
-import html
-import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from importlib import resources
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from disen_ops.evaluation.comparison import tabulated
-from disen_ops.evaluation.protocols import Judge
-from disen_ops.evaluation.ranking import AllItemRanking
 from disen_ops.recommender import Recommender
 from disen_ops.reference import unit
-from disen_ops.report import charts
-from disen_ops.scoring.scorer import Scorer
+from disen_ops.report import charts, lists
+from disen_ops.report.markup import row_of, table, tag
+from disen_ops.report.quality import Quality
 from disen_ops.training.run_folder import diagnostics
 
-_GROUPS, _TOP_ITEMS = 4, 5
-
-
-def _tag(name: str, text: object) -> str:
-    return f"<{name}>{html.escape(str(text))}</{name}>"
-
-
-def _table(header: Iterable[object], rows: Iterable[Iterable[object]]) -> str:
-    lines = ["".join(_tag("th", cell) for cell in header)]
-    lines += ["".join(_tag("td", cell) for cell in row) for row in rows]
-    return (
-        '<div class="table"><table>'
-        + "".join(f"<tr>{line}</tr>" for line in lines)
-        + "</table></div>"
-    )
-
-
-def _row_of(*figures: str) -> str:
-    return f'<div class="charts">{"".join(figures)}</div>'
+_TOP_ITEMS = 5
 
 
 @torch.no_grad()
-def render(run: Recommender) -> str:
-    model, targets = run.name, run.problems
-    kind = run.model_class.__name__ if run.model_class else model
-    title = f"{kind} on {' and '.join(target.name for target in targets)}"
-    body = [_tag("h1", title), *_data(run), *_curves(run)]
-    results = tabulated(model, run.metrics) if run.metrics else [("", {})] * len(targets)
-    for side, (target, (part, figures)) in enumerate(zip(targets, results, strict=True)):
-        body.append(_tag("h2", f"Results: {target.name}"))
-        if part:
-            rows = [
-                [name, *(f"{value:.4f}" for value in row.values())] for name, row in figures.items()
-            ]
-            scorers = {"popularity": run.scorers(side)["popularity"], model: run.tables[side]}
-            body += [
-                _table([part, *figures[model]], rows),
-                _groups(run.judges[side], part, scorers),
-            ]
-        body += _intents(run, side)
-    body += [
-        _tag("h2", "Settings"),
-        _table(["setting", "value"], run.description["config"].items()),
-    ]
+def render(run: Recommender, titles: Mapping[str, str] | None = None) -> str:
+    """`titles` are shown in place of items' ids."""
+    titles, problems = titles or {}, run.problems
+    title = f"Recommendations for {' and '.join(problem.name for problem in problems)}"
+    qualities, body = [Quality(run, side) for side in range(len(problems))], [tag("h1", title)]
+    whose = [f"{p.name}, for users known from {p.source.name}" for p in problems]
+    for problem, heading, quality in zip(problems, whose, qualities, strict=True):
+        body += [tag("h2", heading) * problem.is_cold, *quality.verdict()]
+    body += _learned(run)
+    for side, (problem, quality) in enumerate(zip(problems, qualities, strict=True)):
+        body.append(tag("h2", "A closer look" + f": {problem.name}" * problem.is_cold))
+        body += [*quality.groups(), *lists.coverage(run, side), *lists.samples(run, side, titles)]
+    kind = run.model_class.__name__ if run.model_class else run.name
+    body += [tag("h2", f"How {kind} was trained"), *_data(run), *_curves(run)]
+    for side in range(len(problems)):
+        body += _intents(run, side, titles)
+    body += [tag("h3", "Settings"), table(["setting", "value"], run.description["config"].items())]
     style = resources.files(__package__).joinpath("style.css").read_text()
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"{_tag('title', title)}<style>{style}</style><body>\n"
+        f"{tag('title', title)}<style>{style}</style><body>\n"
         + "\n".join(body)
         + "\n</body></html>\n"
     )
+
+
+def _learned(run: Recommender) -> Iterator[str]:
+    record = run.metrics.get("learned", {})
+    if record.get("after_test") or record.get("updates"):
+        count = len(record["updates"])
+        yield tag(
+            "p",
+            f"Since any figures above were read, the run has learned from all"
+            f" {record['interactions']:,} interactions, the hidden ones included"
+            + f", through {count:,} update{'s' * (count > 1)}" * (count > 0)
+            + ". The coverage and the sample lists below are what it serves now.",
+        )
 
 
 def _data(run: Recommender) -> Iterator[str]:
@@ -84,10 +70,10 @@ def _data(run: Recommender) -> Iterator[str]:
         ]
         for domain in data.get("domains", [data])
     ]
-    yield _table(["data", *counts, "split"], rows)
+    yield table(["data", *counts, "split"], rows)
     state = f"kept epoch {run.metrics['best_epoch']} of" if run.metrics else "unfinished at epoch"
     seed, epochs = run.description["seed"], len(run.history)
-    yield _tag("p", f"Fingerprint {data['fingerprint']}; seed {seed}; {state} {epochs}.")
+    yield tag("p", f"Fingerprint {data['fingerprint']}; seed {seed}; {state} {epochs}.")
 
 
 def _curves(run: Recommender) -> Iterator[str]:
@@ -102,68 +88,29 @@ def _curves(run: Recommender) -> Iterator[str]:
     for name in diagnostics(history[0]):
         values = [diagnostics(record).get(name, math.nan) for record in history]
         figures.append(charts.curves({name: values}, name, f"The model's {name}.", kept))
-    yield _tag("h2", "Learning curves") + _row_of(*figures)
+    yield tag("h3", "Learning curves") + row_of(*figures)
 
 
-def _by_quartile(
-    degrees: Tensor, values: dict[str, Tensor]
-) -> tuple[list[str], dict[str, list[float]]]:
-    """Mean values in groups of about equal size, by degree."""
-    cuts = degrees.sort().values[torch.arange(_GROUPS) * len(degrees) // _GROUPS].unique().tolist()
-    ranges = list(itertools.pairwise([*cuts, int(degrees.max()) + 1]))
-    members = [(degrees >= low) & (degrees < high) for low, high in ranges]
-    names = [f"{low}-{high - 1}" if high - low > 1 else str(low) for low, high in ranges]
-    return names, {
-        name: [v[group].double().mean().item() for group in members] for name, v in values.items()
-    }
-
-
-def _groups(judge: Judge, part: str, scorers: dict[str, Scorer]) -> str:
-    target = judge.problem
-    ranking, held_out = judge.ranking(part), target.split.part(part)
-    by_user = {name: ranking(scorer)[judge.criterion].cpu() for name, scorer in scorers.items()}
-    by_edge = by_user
-    if isinstance(ranking, AllItemRanking):
-        owner = torch.repeat_interleave(held_out.degrees()[ranking.users.cpu()])
-        by_edge = {
-            name: (ranking.ranked(scorer)[:, :20].int().cpu()[owner] == held_out.cols[:, None]).any(
-                1
-            )
-            for name, scorer in scorers.items()
-        }
-    activity, popularity = target.source.train.degrees(), target.domain.train.T.degrees()
-    return _row_of(
-        charts.bars(
-            *_by_quartile(activity[ranking.users.cpu()], by_user),
-            ("the user's training interactions", judge.criterion),
-            "By user activity.",
-        ),
-        charts.bars(
-            *_by_quartile(popularity[held_out.cols], by_edge),
-            ("the item's training interactions", "share of held-out items found"),
-            "By item popularity.",
-        ),
-    )
-
-
-def _intents(run: Recommender, side: int) -> Iterator[str]:
-    tables, item_ids = run.tables[side], run.problems[side].domain.item_ids
+def _intents(run: Recommender, side: int, titles: Mapping[str, str]) -> Iterator[str]:
+    tables, problem = run.tables[side], run.problems[side]
+    item_ids = [titles.get(item, item) for item in problem.domain.item_ids]
+    whose = f": {problem.name}" * problem.is_cold
     if found := run.model_class and run.model.intents(side):
         centres, leaning = found
-        yield _tag("h3", "Intents")
-        yield _row_of(
+        yield tag("h3", f"Intents{whose}")
+        yield row_of(
             charts.scatter(_flattened(centres), "The intent prototypes, in two dimensions.")
         )
         top = leaning.T.topk(min(_TOP_ITEMS, len(item_ids))).indices.tolist()
         header = ["intent", *(f"item {place + 1}" for place in range(len(top[0])))]
-        yield _table(
+        yield table(
             header, ([intent, *(item_ids[i] for i in items)] for intent, items in enumerate(top))
         )
-    yield _tag("h3", "Smoothness")
-    yield _tag(
+    yield tag("h3", f"Smoothness{whose}")
+    yield tag(
         "p", "MAD is the mean cosine distance between embeddings. Near 0, they are over-smoothed."
     )
-    yield _table(
+    yield table(
         ["embeddings", "MAD"],
         ([n, f"{_mean_distance(getattr(tables, n)):.3f}"] for n in ("users", "items")),
     )

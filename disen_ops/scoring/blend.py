@@ -1,4 +1,4 @@
-"""A model's scores and the walk's, mixed."""
+"""A model's scores and the full walk's, mixed as runs of format 1 serve them."""
 
 import dataclasses
 from collections.abc import Callable

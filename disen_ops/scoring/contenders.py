@@ -1,30 +1,123 @@
 """Everything that can score a problem's users."""
 
+import dataclasses
+import functools
 from typing import Any
 
+from torch import Tensor
+
 from disen_ops.data.problem import Problem
-from disen_ops.data.split import Split
+from disen_ops.embeddings import Embeddings
 from disen_ops.graph import Graph
+from disen_ops.ops.propagate import propagate
 from disen_ops.scoring.blend import Blend
-from disen_ops.scoring.popularity import Popularity
-from disen_ops.scoring.scorer import Scorer
+from disen_ops.scoring.mixture import ItemTable, Mixture, Walk
+from disen_ops.scoring.neighbours import Walks, neighbour_count
+from disen_ops.scoring.sparse import Sparse
 from disen_ops.scoring.walk import RandomWalk, WalkConfig
 
+PERSONAL = "model", "blend", "walk"
+USUAL_WEIGHTS = {"walk_weight": 2.0, "popularity_weight": 0.15, "walk_roots": 1}
+_TIE_BREAK = 1e-12  # where no walk ends, popular items come first
 
-def popularity(problem: Problem, among: Split) -> Popularity:
-    users = max(len(problem.split.user_ids), len(problem.domain.user_ids)) + 1
-    return Popularity(among.train.to(problem.device), users)
 
+class Contenders:
+    """A problem's scorers by name, each built on first use.
 
-def contenders(
-    problem: Problem, model: Scorer, tuned: dict[str, Any], histories: Graph | None = None
-) -> dict[str, Scorer]:
-    """By name, with the settings that validation chose. `histories` are those of new users."""
-    scorers = {"model": model, "popularity": popularity(problem, problem.domain)}
-    if problem.is_cold:
-        scorers["overlap_popularity"] = popularity(problem, problem.split)
-    if "walk" in tuned:
-        scorers["walk"] = walk = RandomWalk.on(problem, WalkConfig(**tuned["walk"]), histories)
-        if "walk_weight" in tuned:
-            scorers["blend"] = Blend(model.scores, walk.scores, tuned["walk_weight"])
-    return scorers
+    Args:
+        chosen: the problem's entry of `selection` in metrics.json.
+        neighbours: those of `chosen`, if they are at hand.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        tables: Embeddings,
+        chosen: dict[str, Any],
+        neighbours: Sparse | None = None,
+    ) -> None:
+        self.problem, self.tables, self.chosen = problem, tables, chosen
+        self.table = ItemTable(tables.items)
+        self._scorers: dict[str, Mixture] = {}
+        if neighbours:
+            self.neighbours = neighbours
+
+    @property
+    def names(self) -> list[str]:
+        names = ["model", "popularity"] + ["overlap_popularity"] * self.problem.is_cold
+        return (
+            names + ["walk"] * ("walk" in self.chosen) + ["blend"] * ("walk_weight" in self.chosen)
+        )
+
+    def __getitem__(self, name: str) -> Mixture:
+        if name not in self._scorers:
+            self._scorers[name] = self.scorer(name, self.tables.factors()[0], None)
+        return self._scorers[name]
+
+    @functools.cached_property
+    def neighbours(self) -> Sparse:
+        count = self.chosen.get("neighbours") or neighbour_count(self.problem)
+        return Walks(self.problem, count).neighbours(WalkConfig(**self.chosen["walk"]))
+
+    @functools.cached_property
+    def counts(self) -> Tensor:
+        return self.problem.domain.train.T.degrees().float().to(self.problem.device)
+
+    @functools.cached_property
+    def stand_ins(self) -> Tensor:
+        """What each item of a history adds to its user's embedding: more, if it is rare."""
+        known, vectors = self.problem.source.train.to(self.problem.device), self.tables.items
+        if self.problem.is_cold:  # an item stands for the mean of its users, decoded
+            vectors = propagate(known.T.normalized("row"), self.tables.factors()[0])
+        return vectors * known.T.degrees().float().rsqrt().nan_to_num(posinf=0)[:, None]
+
+    def for_new(self, name: str, histories: Graph) -> Mixture:
+        """For the users of these [n, source items] histories, with no retraining."""
+        if name not in PERSONAL:
+            return self[name]
+        queries = propagate(histories.to(self.problem.device), self.stand_ins)
+        return self.scorer(name, queries, histories)
+
+    def scorer(self, name: str, queries: Tensor, histories: Graph | None) -> Mixture:
+        """With no `histories`, for the problem's own users."""
+        problem, chosen = self.problem, self.chosen
+        if name == "popularity":
+            return Mixture.of_bias(self.counts)
+        if name == "overlap_popularity":
+            return Mixture.of_bias(problem.split.train.T.degrees().float().to(problem.device))
+        if name == "model":
+            return Mixture.of_model(queries, self.table)
+        if "neighbours" not in chosen:
+            return self._of_format_1(name, queries, histories)
+        walk = self.walk_from(problem.source.train if histories is None else histories)
+        if name == "walk":
+            return self.walk_alone(walk)
+        return self.blend(self.standardised(queries), walk, chosen)
+
+    @property
+    def weights(self) -> dict[str, Any]:
+        """The blend's. Those of format 1 mean something else, and the usual ones stand in."""
+        return self.chosen if "neighbours" in self.chosen else USUAL_WEIGHTS
+
+    def walk_from(self, histories: Graph) -> Walk:
+        return Walk(Sparse.pattern(histories), self.neighbours)
+
+    def walk_alone(self, walk: Walk) -> Mixture:
+        return dataclasses.replace(Mixture.of_bias(_TIE_BREAK * self.counts.log1p()), walk=walk)
+
+    def standardised(self, queries: Tensor) -> Mixture:
+        model = Mixture.of_model(queries, self.table)
+        return dataclasses.replace(model, scale=self.table.inverse_spread(queries))
+
+    def blend(self, model: Mixture, walk: Walk, weights: dict[str, Any]) -> Mixture:
+        walk = dataclasses.replace(walk, weight=weights["walk_weight"], roots=weights["walk_roots"])
+        bias = weights["popularity_weight"] * self.counts.log1p()
+        return dataclasses.replace(model, bias=bias, walk=walk)
+
+    def _of_format_1(self, name: str, queries: Tensor, histories: Graph | None) -> Mixture:
+        histories = None if histories is None else histories.to(self.problem.device)
+        scores = RandomWalk.on(self.problem, WalkConfig(**self.chosen["walk"]), histories).scores
+        if name == "blend":
+            model = Embeddings(queries, self.tables.items)
+            scores = Blend(model.scores, scores, self.chosen["walk_weight"]).scores
+        return dataclasses.replace(Mixture.of_bias(0 * self.counts), dense=scores)

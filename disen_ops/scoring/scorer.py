@@ -43,6 +43,9 @@ def best_items(
 
     With `order`, column j of `exclude` and of the result stands for item `order[j]`.
     """
+    if best := getattr(scorer, "best", None):  # a scorer may rank for itself
+        ranked: tuple[Tensor, Tensor] = best(users, k, exclude, order)
+        return ranked
     if isinstance(scorer, Factored):
         queries, items = scorer.factors()
         return topk(queries[users], items if order is None else items[order], k, exclude)

@@ -30,7 +30,8 @@ def _scaled(graph: Graph, row_power: float, column_power: float) -> Graph:
 class RandomWalk:
     """From a user's items to the users who share them, and on to those users' items.
 
-    It runs on the sparse product, a batch of users at a time, with no item-by-item matrix.
+    This is the walk in full, at a pass over the edges for each user. Runs of format 1 serve it;
+    later ones serve `neighbours`, which keeps its strongest paths.
 
     Args:
         source: [U, I], the interactions that a walk starts from.

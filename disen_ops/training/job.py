@@ -7,7 +7,7 @@ import pickle
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -31,6 +31,15 @@ from disen_ops.training.trainer import Trainer, built
 Callback = Callable[[Record], object]
 """Called with each epoch's record. If it has the methods, also `start(description, epochs_done,
 steps_per_epoch)` before the first, and `step()` after each step."""
+
+
+class Trained(NamedTuple):
+    """The model at its best epoch, all the epochs, which that was, and the steps up to it."""
+
+    model: Model
+    history: list[Record]
+    best_epoch: int
+    steps: int
 
 
 class Job:
@@ -114,12 +123,12 @@ class Job:
                 f" {trainer.best_epoch}; more epochs need a higher patience too"
             )
 
-    def train(self, callback: Callback | None) -> tuple[Model, list[Record], int]:
-        """The model at its best epoch, the epochs, and which that was."""
+    def train(self, callback: Callback | None) -> Trained:
         plan, trainer = self.plan, self.trainer
         del self.trainer  # so that Adam's state ends with this call
+        steps = len(trainer.batches)
         if start := getattr(callback, "start", None):
-            start(plan.description, len(trainer.history), len(trainer.batches))
+            start(plan.description, len(trainer.history), steps)
         with self._divided(trainer) if self.shared else contextlib.nullcontext():
             if trainer.finished:
                 self._stage_checkpoint(trainer)
@@ -131,7 +140,8 @@ class Job:
                 if callback:
                     callback(record)
             trainer.keep_best()
-        return trainer.model.eval(), trainer.history, trainer.best_epoch
+        kept = trainer.best_epoch
+        return Trained(trainer.model.eval(), trainer.history, kept, kept * steps)
 
     def _stage_checkpoint(self, trainer: Trainer) -> None:
         if self.folder:

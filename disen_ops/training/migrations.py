@@ -6,15 +6,22 @@ from pathlib import Path
 from typing import Any
 
 FORMAT_VERSION = 2
-FILES = (
+_FILES_OF_1 = (
     "run.json",
     "data.json",
     "data.safetensors",
     "checkpoint.safetensors",
     "log.jsonl",
     "model.safetensors",
-    "embeddings.safetensors",
     "metrics.json",
+)
+FILES = (
+    *_FILES_OF_1,
+    "embeddings.safetensors",
+    "neighbours.safetensors",
+    "learned.json",
+    "learned.safetensors",
+    "measured.safetensors",
 )
 _LATER_SETTINGS = {"disco": {"decoder_noise": 0.0}}  # as version 1 trained before it had them
 
@@ -47,9 +54,8 @@ def implied_manifest(folder: Path) -> dict[str, str | None]:
         return {}
     return {
         name: None
-        for name in FILES
+        for name in _FILES_OF_1
         if (folder / name).exists()
-        and name != "embeddings.safetensors"
         and (name != "data.json" or _begins(folder / name, b'[{"name": '))
     }
 

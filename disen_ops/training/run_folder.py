@@ -1,11 +1,12 @@
 """A run's files: safetensors and JSON. docs/runs.md has the format."""
 
 import contextlib
+import dataclasses
 import json
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import safetensors
 import safetensors.torch
@@ -15,13 +16,15 @@ from torch import Tensor
 from disen_ops import files
 from disen_ops.data.problem import Data, domains_of
 from disen_ops.data.split import PARTS, CrossSplit, Split
+from disen_ops.embeddings import Embeddings
 from disen_ops.graph import Graph
+from disen_ops.scoring.sparse import Sparse
 from disen_ops.training import migrations, outputs
 from disen_ops.training.store import MANIFEST, RunError, Snapshot, Store, reading
 
 Record = dict[str, Any]
 """One epoch: `epoch`, `seconds`, `loss` by term, `valid`, `score`, and the model's diagnostics."""
-CHECKPOINT = "checkpoint.safetensors"
+CHECKPOINT, _NEIGHBOURS = "checkpoint.safetensors", "neighbours.safetensors"
 
 
 def diagnostics(record: Record) -> dict[str, float]:
@@ -91,24 +94,55 @@ class RunFolder(Store):
         self.stage_tensors(name, state, history)
         self.stage("log.jsonl", files.text("".join(json.dumps(each) + "\n" for each in history)))
 
-    def stage_setting(self, description: dict[str, Any], data: Data) -> None:
+    def stage_setting(self, description: dict[str, Any], data: "Data | StoredData") -> None:
         """What is known before training."""
         self.stage_json("run.json", {"format_version": migrations.FORMAT_VERSION, **description})
-        tensors = {"shared": data.shared} if isinstance(data, CrossSplit) else {}
-        for side, domain in enumerate(domains := domains_of(data)):
-            for part, graph in zip(PARTS, map(domain.part, PARTS), strict=True):
-                tensors[f"{side}/{part}/degrees"] = graph.degrees()
-                tensors[f"{side}/{part}/items"] = graph.cols
-                if (graph.weight != 1).any():
-                    tensors[f"{side}/{part}/weights"] = graph.weight
-        fields = "name", "protocol", "mask_valid"
-        listed = [
-            {name: getattr(d, name) for name in fields}
-            | {"user_ids": list(d.user_ids), "item_ids": list(d.item_ids)}
-            for d in domains
-        ]
-        self.stage_json("data.json", listed, None)
-        self.stage_tensors("data.safetensors", tensors)
+        self.stage_data("data", data)
+
+    def stage_data(self, stem: str, data: "Data | StoredData") -> None:
+        stored = data if isinstance(data, StoredData) else StoredData.of(data)
+        self.stage(f"{stem}.json", files.text(stored.text))
+        self.stage_tensors(f"{stem}.safetensors", stored.tensors)
+
+    def stage_tables(self, stem: str, tables: Sequence[Embeddings]) -> None:
+        self.stage_tensors(f"{stem}.safetensors", _by_name(tables))
+
+    def stage_neighbours(self, neighbours: Sequence[Sparse | None]) -> None:
+        if all(neighbours):
+            self.stage_tensors(_NEIGHBOURS, _by_name(neighbours))
+
+
+def _by_name(sides: Sequence[object]) -> dict[str, Tensor]:
+    return {
+        f"{side}/{name}": value
+        for side, each in enumerate(sides)
+        for name, value in vars(each).items()
+        if isinstance(value, Tensor)
+    }
+
+
+def _by_side(run: Snapshot, name: str) -> list[dict[str, Tensor]]:
+    tensors = read_tensors(run, name)[0] if name in run.manifest else {}
+    return [
+        {key[2:]: tensor for key, tensor in tensors.items() if key[0] == side}
+        for side in sorted({key[0] for key in tensors})
+    ]
+
+
+def read_tables(run: Snapshot, stem: str, device: torch.device) -> list[Embeddings] | None:
+    sides = _by_side(run, f"{stem}.safetensors")
+    return [
+        Embeddings(**{name: t.to(device) for name, t in each.items()}) for each in sides
+    ] or None
+
+
+def read_neighbours(run: Snapshot, data: Data) -> list[Sparse]:
+    found, sizes = [], [len(domain.item_ids) for domain in domains_of(data)]
+    for side, tensors in enumerate(_by_side(run, _NEIGHBOURS)):
+        found.append(neighbours := Sparse(**tensors, columns=sizes[side]))
+        if not neighbours.is_sound() or neighbours.rows != sizes[-1 - side]:
+            raise RunError(f"{run.path / _NEIGHBOURS} does not fit the run's items")
+    return found
 
 
 def read_json(run: Snapshot, name: str) -> Any:
@@ -145,18 +179,47 @@ def read_description(run: Snapshot) -> dict[str, Any]:
         return migrations.upgraded(stored, version)
 
 
-def read_data(run: Snapshot) -> Data:
-    tensors, domains = read_tensors(run, "data.safetensors")[0], []
-    with run.checked("data.json") as path:
-        for side, fields in enumerate(json.loads(path.read_bytes())):
-            shape = len(fields["user_ids"]), len(fields["item_ids"])
-            for part in PARTS:
-                degrees, items = (tensors.pop(f"{side}/{part}/{n}") for n in ("degrees", "items"))
-                users, weights = (
-                    torch.repeat_interleave(degrees.int()),
-                    tensors.get(f"{side}/{part}/weights"),
-                )
-                fields[part] = Graph.from_edges(users, items, shape, weights)
-            domains.append(Split(**fields))
-        first, *others = domains
-        return CrossSplit((first, *others), tensors["shared"]) if others else first  # type: ignore[arg-type]
+@dataclasses.dataclass(frozen=True)
+class StoredData:
+    """Data as a pair of files holds it, with no graph built."""
+
+    text: str
+    tensors: dict[str, Tensor]
+    path: Path = Path()
+
+    @classmethod
+    def of(cls, data: Data) -> Self:
+        tensors = {"shared": data.shared} if isinstance(data, CrossSplit) else {}
+        for side, domain in enumerate(domains := domains_of(data)):
+            for part, graph in zip(PARTS, map(domain.part, PARTS), strict=True):
+                tensors[f"{side}/{part}/degrees"] = graph.degrees()
+                tensors[f"{side}/{part}/items"] = graph.cols
+                if (graph.weight != 1).any():
+                    tensors[f"{side}/{part}/weights"] = graph.weight
+        fields = "name", "protocol", "mask_valid"
+        listed = [
+            {name: getattr(d, name) for name in fields}
+            | {"user_ids": list(d.user_ids), "item_ids": list(d.item_ids)}
+            for d in domains
+        ]
+        return cls(json.dumps(listed) + "\n", tensors)
+
+    @classmethod
+    def read(cls, run: Snapshot, stem: str) -> Self:
+        tensors = read_tensors(run, f"{stem}.safetensors")[0]
+        with run.checked(f"{stem}.json") as path:
+            return cls(path.read_text("utf-8"), tensors, run.path / f"{stem}.json")
+
+    def built(self) -> Data:
+        tensors, domains = self.tensors, []
+        with reading(self.path):
+            for side, fields in enumerate(json.loads(self.text)):
+                shape = len(fields["user_ids"]), len(fields["item_ids"])
+                for part in PARTS:
+                    degrees, items = (tensors[f"{side}/{part}/{n}"] for n in ("degrees", "items"))
+                    users = torch.repeat_interleave(degrees.int())
+                    weights = tensors.get(f"{side}/{part}/weights")
+                    fields[part] = Graph.from_edges(users, items, shape, weights)
+                domains.append(Split(**fields))
+            first, *others = domains
+            return CrossSplit((first, others[0]), tensors["shared"]) if others else first

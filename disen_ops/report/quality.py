@@ -1,0 +1,151 @@
+"""What is served, how it compares, and for whom it works."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from disen_ops.evaluation.comparison import section_of, tabulated
+from disen_ops.evaluation.ranking import AllItemRanking
+from disen_ops.evaluation.statistics import FEWEST_USERS, intervals
+from disen_ops.recommender import Recommender
+from disen_ops.report import charts
+from disen_ops.report.markup import row_of, table, tag
+
+_GROUPS = 4
+_SCORERS = {
+    "model": ("the model", "patterns of taste, learned from everyone's histories"),
+    "walk": ("the item walk", "what else the people with the same items have had"),
+    "blend": (
+        "the blend",
+        "a learned model, with what else the people with the same items have had",
+    ),
+    "popularity": ("popular items", "the same list for everyone"),
+    "overlap_popularity": ("items popular in both", "one list, from the users of both domains"),
+}
+_CRITERIA = {
+    "recall@20": "its top 20 held {} of a user's hidden items, on average",
+    "hr@10": "it put a hidden item in the top 10 of 1,000 candidates {} of the time",
+}
+
+
+def plain_name(scorer: str) -> str:
+    return _SCORERS[scorer][0]
+
+
+class Quality:
+    """One domain's figures, from before the run learned the rows that they were read on."""
+
+    def __init__(self, run: Recommender, side: int) -> None:
+        self.run, self.side, self.judge = run, side, run.judges[side]
+        self.scorers = run.measured.sides[side].scorers
+        self.serves, self.criterion = self.scorers.chosen["serves"], self.judge.criterion
+        self.part, self.figures = tabulated("model", run.metrics)[side] if run.metrics else ("", {})
+        if self.part:
+            self.ranking = self.judge.ranking(self.part)
+            self.rows = {
+                n: self.ranking(self.scorers[n])[self.criterion].cpu() for n in self.figures
+            }
+            self.users = self.ranking.users.cpu()
+
+    def verdict(self) -> Iterator[str]:
+        name, about = _SCORERS[self.serves]
+        yield tag("p", f"This run serves {name}: {about}.", "lead")
+        if not self.part:
+            cause = "Nothing was held out" if self.run.metrics else "Its training has not finished"
+            yield tag("p", f"{cause}, so there are no figures on how good it is.")
+            return
+        count, own = len(self.users.unique()), self.rows[self.serves]
+        found = _CRITERIA[self.criterion].format(f"{own.mean():.1%}")
+        hidden = f"Some items of {count:,} user{'s' * (count > 1)} were hidden from it, and {found}"
+        if not (bounds := self._bounds(self.serves)) or count < FEWEST_USERS:
+            yield tag("p", f"{hidden}. That is too few users to tell how good it is.")
+        else:
+            yield tag("p", f"{hidden} (95% interval: {bounds[0]:.1%} to {bounds[1]:.1%}).")
+            others = sorted(
+                set(self.rows) - {self.serves}, key=lambda n: self.rows[n].mean().item()
+            )
+            yield f"<ul>{''.join(tag('li', self._against(other)) for other in others)}</ul>"
+            if self.part == "valid":
+                yield tag(
+                    "p",
+                    "With no test part, the same rows chose the settings, which flatters them.",
+                )
+            spans = {
+                plain_name(n): (self.rows[n].mean().item(), *(self._bounds(n) or ()))
+                for n in [self.serves, *others[::-1]]
+            }
+            yield row_of(
+                charts.spans(spans, self.criterion, "With 95% intervals. Higher is better.")
+            )
+        labels = {"model": f"the model ({self.run.name})"}
+        rows = (
+            [labels.get(n, plain_name(n)), *(f"{value:.4f}" for value in row.values())]
+            for n, row in self.figures.items()
+        )
+        yield table([self.part, *self.figures["model"]], rows, [*self.figures].index(self.serves))
+
+    def _bounds(self, scorer: str) -> Any:
+        """As metrics.json has them, if it does."""
+        if not (stored := section_of(self.run.metrics, scorer).get("test_intervals")):
+            return intervals({"": self.rows[scorer]}, self.users)[""]
+        return (stored[self.judge.problem.name] if self.run.problems[1:] else stored)[
+            self.criterion
+        ]
+
+    def _against(self, other: str) -> str:
+        """Both rank for the same users, so the difference is surer than either figure."""
+        gain, name = self.rows[self.serves] - self.rows[other], plain_name(other)
+        beside = f"{name}{' alone' * (other in ('model', 'walk'))} ({self.rows[other].mean():.1%})"
+        if not gain.any():
+            return f"It does exactly as well as {beside}."
+        low, high = intervals({"": 100 * gain}, self.users)[""] or (0, 0)
+        word = (
+            "better than" if low > 0 else "worse than" if high < 0 else "not clearly different from"
+        )
+        return (
+            f"It is {word} {beside}: {100 * gain.mean():+.1f} points ({low:+.1f} to {high:+.1f})."
+        )
+
+    def groups(self) -> Iterator[str]:
+        if not self.part:
+            return
+        problem, ranking = self.judge.problem, self.ranking
+        names = [n for n in dict.fromkeys([self.serves, "model", "popularity"]) if n in self.rows]
+        held_out = problem.split.part(self.part)
+        by_user = by_edge = {plain_name(name): self.rows[name] for name in names}
+        if isinstance(ranking, AllItemRanking):
+            owner = torch.repeat_interleave(held_out.degrees()[self.users])
+            lists = {
+                plain_name(n): ranking.ranked(self.scorers[n])[:, :20].int().cpu() for n in names
+            }
+            by_edge = {n: (top[owner] == held_out.cols[:, None]).any(1) for n, top in lists.items()}
+        activity, popularity = problem.source.train.degrees(), problem.domain.train.T.degrees()
+        yield tag("h3", "For whom it works")
+        yield row_of(
+            charts.bars(
+                *_by_quartile(activity[self.users], by_user),
+                ("items in the user's history", self.criterion),
+                "From light users to heavy ones.",
+            ),
+            charts.bars(
+                *_by_quartile(popularity[held_out.cols], by_edge),
+                ("users that the item has had", "share of hidden items found"),
+                "From rare items to popular ones.",
+            ),
+        )
+
+
+def _by_quartile(
+    degrees: Tensor, values: dict[str, Tensor]
+) -> tuple[list[str], dict[str, list[float]]]:
+    """Mean values in groups of about equal size, by degree."""
+    cuts = degrees.sort().values[torch.arange(_GROUPS) * len(degrees) // _GROUPS].unique().tolist()
+    ranges = list(itertools.pairwise([*cuts, int(degrees.max()) + 1]))
+    members = [(degrees >= low) & (degrees < high) for low, high in ranges]
+    names = [f"{low}-{high - 1}" if high - low > 1 else str(low) for low, high in ranges]
+    return names, {
+        name: [v[group].double().mean().item() for group in members] for name, v in values.items()
+    }

@@ -1,0 +1,101 @@
+"""The item walk at any size: for each item, the few items where its walks most often end."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from disen_ops.data.problem import Problem
+from disen_ops.graph import Graph
+from disen_ops.scoring.sparse import Sparse, strongest
+from disen_ops.scoring.walk import WalkConfig
+
+WITHIN, ACROSS = 200, 500
+"""How many neighbours an item keeps. A walk across domains is smoothed, and so spreads wider."""
+_SMOOTHING_NEIGHBOURS = 100
+_MOST_ENTRIES, _FEWEST_NEIGHBOURS = 2**27, 20  # an entry takes 8 bytes
+_TERMS_AN_EDGE, _FREE_TERMS = 1000, 1e10
+
+
+def neighbour_count(problem: Problem) -> int:
+    room = max(_FEWEST_NEIGHBOURS, _MOST_ENTRIES // len(problem.source.item_ids))
+    return min(ACROSS if problem.is_cold else WITHIN, room)
+
+
+def _power(degrees: Tensor, power: float) -> Tensor:
+    return degrees.clamp(min=1).float() ** -power
+
+
+class Hop:
+    """From the items of one graph, through the users that it shares with another, to its items."""
+
+    def __init__(self, source: Graph, target: Graph) -> None:
+        if target is not source:  # only the users who are in both lead anywhere
+            bridge = target.degrees().nonzero()[:, 0]
+            source, target = source.select(bridge), target.select(bridge)
+        self.source, self.target = source, target
+        # A user costs the product of its degrees, and the busiest say the least of any one pair.
+        # So they are left out where the time would otherwise outgrow the edges, as with crawlers.
+        self.terms = source.degrees() * target.degrees()
+        rising = self.terms.sort().values
+        budget = max(_FREE_TERMS, _TERMS_AN_EDGE * max(source.num_edges, target.num_edges))
+        affordable = rising[: max(1, int((rising.cumsum(0) <= budget).sum()))]
+        self.is_followed = self.terms <= affordable[-1]
+
+    def strongest(
+        self, config: WalkConfig, k: int, rows: Tensor | None = None, *, skip_own: bool = False
+    ) -> Sparse:
+        """With `rows`, a mask, the other items get no neighbours."""
+        by_item = _power(self.source.T.degrees(), config.history_power)
+        return strongest(
+            Sparse.pattern(self.source.T),
+            Sparse.pattern(self.target),
+            k,
+            rows=by_item if rows is None else by_item * rows,
+            inner=_power(self.terms, config.user_power / 2) * self.is_followed,
+            columns=_power(self.target.T.degrees(), config.popularity_power),
+            skip_diagonal=skip_own,
+        )
+
+
+class Walks:
+    """A problem's walks under any settings. What those have in common is computed once."""
+
+    def __init__(self, problem: Problem, k: int) -> None:
+        self.problem, self.k = problem, k
+        self.hop = Hop(problem.source.train, problem.split.train)
+
+    @functools.cached_property
+    def _round_trips(self) -> list[Sparse]:
+        graphs, even = (
+            (self.problem.source.train, self.problem.domain.train),
+            WalkConfig(0.5, 1, 0.5),
+        )
+        return [Hop(graph, graph).strongest(even, _SMOOTHING_NEIGHBOURS) for graph in graphs]
+
+    def neighbours(self, config: WalkConfig) -> Sparse:
+        """[source items, items]"""
+        if not self.problem.is_cold:
+            return self.hop.strongest(config, self.k, skip_own=True)
+        items = len(self.problem.source.item_ids)
+        return self._across(Sparse.picking(torch.arange(items), items), config, self.k)
+
+    def of_users(self, config: WalkConfig, users: Tensor) -> tuple[Sparse, Sparse]:
+        """Histories and neighbours that serve these users alone, at less cost than everyone's."""
+        train = self.problem.source.train
+        if not self.problem.is_cold:
+            theirs = self.hop.strongest(config, self.k, train.reached(users), skip_own=True)
+            return Sparse.pattern(train), theirs
+        # There are fewer of them than items, so each one's whole history stands for one item.
+        places = torch.zeros(train.shape[0], dtype=torch.int64)
+        places[users] = torch.arange(len(users))
+        walked = self._across(Sparse.pattern(train.select(users)), config, 2 * self.k)
+        return Sparse.picking(places, len(users)), walked
+
+    def _across(self, starts: Sparse, config: WalkConfig, k: int) -> Sparse:
+        steps = [self.hop.strongest(config, self.k)]
+        if config.source_smoothing:
+            steps.insert(0, self._round_trips[0].plus_identity(config.source_smoothing))
+        if config.target_smoothing:
+            steps.append(self._round_trips[1].plus_identity(config.target_smoothing))
+        return functools.reduce(functools.partial(strongest, k=k), steps, starts)
