@@ -12,8 +12,6 @@ from disen_ops.data.loading import load_domains, load_split
 from disen_ops.data.problem import Problem
 from disen_ops.data.split import CrossSplit
 from disen_ops.evaluation.protocols import judge_of
-from disen_ops.scoring.contenders import contenders
-from disen_ops.serving import fold_in
 
 
 def _of(graph, users, keep=True):
@@ -21,9 +19,11 @@ def _of(graph, users, keep=True):
 
 
 def _judged(run, side, histories, problem):
-    model, judge = fold_in(run.problems[side], run.tables[side], histories), judge_of(problem, 0)
-    scorers = contenders(run.problems[side], model, run.metrics["selection"][side], histories)
-    return {name: judge(scorer, "test")[0][judge.criterion] for name, scorer in scorers.items()}
+    scorers, judge = run.served.sides[side].scorers, judge_of(problem, 0)
+    return {
+        name: judge(scorers.for_new(name, histories), "test")[0][judge.criterion]
+        for name in scorers.names
+    }
 
 
 def one_domain(source):

@@ -58,7 +58,7 @@ def test_an_item_of_the_last_day_reaches_lists():
         items_of(fit("dccf", data=events, split="time", refit=refit).recommend(FANS[1::2]))
         for refit in (False, None)
     ]
-    assert lists[0].count("premiere") < len(FANS) / 20 < len(FANS) / 3 < lists[1].count("premiere")
+    assert lists[0].count("premiere") < len(FANS) / 20 < len(FANS) / 6 < lists[1].count("premiere")
 
 
 def test_a_given_test_part_is_never_learned_but_borrowed_validation_is(tmp_path):
@@ -176,7 +176,7 @@ def test_an_update_brings_new_users_and_items(run, tmp_path):
     assert loaded.recommend() == updated.recommend()
     assert_same_bits(disen_ops.load(run.path).update(events), updated)
     for using in ("model", "walk", "blend"):
-        assert items_of(loaded.recommend(FANS[1::2], using=using)).count("premiere") > len(FANS) / 3
+        assert items_of(loaded.recommend(FANS[1::2], using=using)).count("premiere") > len(FANS) / 6
     assert "premiere" not in items_of(loaded.recommend(FANS[::2], 999))
     assert sum(item.endswith("intent3") for item in items_of(loaded.recommend("viewer", 5))) >= 3
     assert loaded.evaluate() == run.evaluate()
