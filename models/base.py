@@ -85,6 +85,9 @@ class Model(nn.Module, abc.ABC):
     def after_step(self) -> None:
         """Called after each step of the optimiser."""
 
+    def calibrate(self, score: Callable[[], float]) -> None:
+        """May adjust buffers when training has ended. `score` validates the model as it is."""
+
     def diagnostics(self, batches: Batches) -> dict[str, Any]:
         """Numbers, or dictionaries of numbers, for each epoch's record."""
         return {}

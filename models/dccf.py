@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, ClassVar, Literal, Self
 
 import torch
@@ -14,7 +14,7 @@ from disen_ops.data.batches import Batches, NodeBatches, TripleBatches
 from disen_ops.data.sampling import shuffled
 from disen_ops.embeddings import Embeddings
 from disen_ops.functional import distinct, noise_like, take_rows
-from disen_ops.models import whole_graph
+from disen_ops.models import pilot, whole_graph
 from disen_ops.models.base import Model, adjacency, table_bytes
 from disen_ops.models.config import within
 from disen_ops.models.whole_graph import Edges, RecipeConfig
@@ -116,7 +116,7 @@ class DCCF(Model, contained=True):
 
     @classmethod
     def fitted(cls, config: DCCFConfig, given: Collection[str], *graphs: Graph) -> Any:
-        return whole_graph.with_temperature(config, given, *graphs)
+        return pilot.suited(config, given, *graphs)
 
     def start(self, interactions: Graph) -> None:
         if self.edges:
@@ -150,6 +150,10 @@ class DCCF(Model, contained=True):
         """Users and items, whose inner products are the scores (Eq. 16)."""
         tables = masked_encoder(**self._layers())[0].split(self.sizes)
         return self.edges.embeddings(*tables) if self.edges else Embeddings(*tables)
+
+    def calibrate(self, score: Callable[[], float]) -> None:
+        if self.edges:
+            self.edges.calibrate(score)
 
     def batches(self, interactions: Graph) -> Batches:
         sizes = interactions, self.config.batch_size, self.config.batches_per_epoch

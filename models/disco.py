@@ -3,6 +3,7 @@
 
 import copy
 import dataclasses
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import torch
@@ -47,8 +48,6 @@ class DisCoConfig(RecipeConfig):
     negative_slope: float = within(0.05, 0, 1)
     layer_rate: float = 1.0
     """The learning rate of all but the embeddings, as a share of theirs."""
-    cold_popularity_weight: float = 0.12
-    """`popularity_weight` for decoded users, on the counts among users of both domains."""
     dropout: float = within(0.5, 0, 0.99)
     init_std: float = 0.02
     negatives: int = within(1, 1)
@@ -101,9 +100,8 @@ class DisCoConfig(RecipeConfig):
             raise ValueError(f"DisCoConfig: intents ({self.intents}) exceed dim ({self.dim})")
 
     def applies(self, name: str) -> bool:
-        is_softmax = self.objective == "softmax"
-        idle = ("negatives", "init_std") if is_softmax else ("cold_popularity_weight",)
-        return super().applies(name) and name not in idle
+        is_of_pairs = name in ("negatives", "init_std")
+        return super().applies(name) and not (is_of_pairs and self.objective == "softmax")
 
     @classmethod
     def paper(cls, **changes: Any) -> Self:
@@ -171,7 +169,7 @@ class Domain(nn.Module):
     def __init__(self, interactions: Graph, shared: Tensor, config: DisCoConfig) -> None:
         super().__init__()
         self.edges = Edges.of(interactions, config)
-        self.shared_edges = self.edges and Edges(interactions.select(shared), config)
+        self.shared_edges = self.edges and Edges(interactions.select(shared), config, 0.1)
         self.config, self.users = config, interactions.shape[0]
         width = config.dim // config.intents
         self.adjacency = adjacency(interactions)
@@ -219,9 +217,9 @@ class Domain(nn.Module):
             return Embeddings(users, items.flatten(1), visitors)
         counts = self.shared_edges.counts + _LOCAL_SHARE * self.edges.counts
         return Embeddings(
-            whole_graph.scoring_users(users, self.config.popularity_weight),
+            whole_graph.scoring_users(users, self.edges.popularity),
             whole_graph.scoring_items(items.flatten(1), counts),
-            whole_graph.scoring_users(visitors, self.config.cold_popularity_weight),
+            whole_graph.scoring_users(visitors, self.shared_edges.popularity),
         )
 
     def recommendation_loss(self, users: Tensor, items: Tensor) -> Tensor:
@@ -358,6 +356,11 @@ class DisCo(Model, contained=True):
             rows = whole_graph.spectral_start(graph, self.config.dim)
             for domain, nodes in zip(self.domains, places, strict=True):
                 domain.embedding.data = rows[nodes.to(rows.device)]
+
+    def calibrate(self, score: Callable[[], float]) -> None:
+        for domain in self.domains:
+            if domain.shared_edges:
+                domain.shared_edges.calibrate(score)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         (group,), tables = super().parameter_groups(), [d.embedding for d in self.domains]

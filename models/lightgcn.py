@@ -1,7 +1,7 @@
 """LightGCN (He et al., SIGIR 2020), the usual trained baseline."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, ClassVar
 
 import torch
@@ -12,7 +12,7 @@ from disen_ops import Graph, propagate
 from disen_ops.data.batches import Batches, NodeBatches
 from disen_ops.embeddings import Embeddings
 from disen_ops.functional import take_rows
-from disen_ops.models import whole_graph
+from disen_ops.models import pilot, whole_graph
 from disen_ops.models.base import Model, adjacency, table_bytes
 from disen_ops.models.config import within
 from disen_ops.models.whole_graph import Edges, RecipeConfig
@@ -52,11 +52,15 @@ class LightGCN(Model, contained=True):
 
     @classmethod
     def fitted(cls, config: LightGCNConfig, given: Collection[str], *graphs: Graph) -> Any:
-        return whole_graph.with_temperature(config, given, *graphs)
+        return pilot.suited(config, given, *graphs)
 
     def start(self, interactions: Graph) -> None:
         if self.edges:
             self.embedding.data = whole_graph.spectral_start(self.adjacency.graph, self.config.dim)
+
+    def calibrate(self, score: Callable[[], float]) -> None:
+        if self.edges:
+            self.edges.calibrate(score)
 
     def batches(self, interactions: Graph) -> Batches:
         count = self.config.batches_per_epoch

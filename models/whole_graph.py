@@ -4,22 +4,21 @@ It is ours, not the papers'. docs/training.md describes it.
 """
 
 import dataclasses
+import functools
 import math
-from collections.abc import Collection
+from collections.abc import Callable
 from typing import Any, Literal, Self
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from disen_ops import Graph, propagate, softmax_loss, topk
+from disen_ops import Graph, propagate, softmax_loss
 from disen_ops.embeddings import Embeddings
 from disen_ops.functional import noise_like
 from disen_ops.models.base import Ranks
 from disen_ops.models.config import Config, within
 from disen_ops.nn import GraphHolder
 from disen_ops.ops.unit import unit
-from disen_ops.randomness import generator
 
 PRESET: dict[str, Any] = {
     "objective": "softmax",
@@ -37,10 +36,9 @@ PRESET: dict[str, Any] = {
     "validation_users": 12_000,
 }
 _POPULARITY_SCALE = 0.05  # small, to leave similar items' cosines much as they are
+_POPULARITY_WEIGHTS = 0.0, 0.01, 0.025, 0.05, 0.1, 0.2, 0.35
 _UNVALIDATED_STEPS = 60
 _START_SCALE, _START_ROUNDS = 0.1, 4
-_TEMPERATURES = 0.1, 0.14, 0.2
-_PILOT_WIDTH, _PILOT_STEPS, _PILOT_USERS, _FEWEST_HELD_OUT = 64, 8, 4_000, 1_000
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,8 +52,9 @@ class RecipeConfig(Config):
     score_temperature: float = within(0.15, 1e-3)
     degree_power: float = 0.8
     """In the softmax, a user weighs its interactions' total to this power."""
-    popularity_weight: float = 0.01
-    """Cosines lose popularity, so scores get this much of each item's log count."""
+    popularity_weight: float | None = None
+    """Cosines lose popularity, so scores get this much of each item's log count. By default, it is
+    chosen on validation when training ends."""
 
     def without_validation(self) -> Self | None:
         epochs = math.ceil(_UNVALIDATED_STEPS / max(self.batches_per_epoch, 1))
@@ -75,14 +74,17 @@ class Edges(GraphHolder):
 
     weight: Tensor
     counts: Tensor
+    popularity: Tensor
 
-    def __init__(self, interactions: Graph, config: RecipeConfig) -> None:
+    def __init__(self, interactions: Graph, config: RecipeConfig, popularity: float = 0.01) -> None:
         super().__init__(interactions)
         self.config = config
         totals = interactions @ interactions.weight.new_ones(interactions.shape[1])
         weight = totals.pow(config.degree_power) * (totals > 0)
         self.register_buffer("weight", weight / weight.sum().clamp(min=1e-30), persistent=False)
         self.register_buffer("counts", interactions.T.degrees().float(), persistent=False)
+        popularity = popularity if config.popularity_weight is None else config.popularity_weight
+        self.register_buffer("popularity", weight.new_full((), popularity))
 
     @staticmethod
     def of(interactions: Graph, config: RecipeConfig) -> "Edges | None":
@@ -96,13 +98,29 @@ class Edges(GraphHolder):
         return ranks.softmax(softmax_loss, self.graph, users, items, self.weight, **settings)
 
     def embeddings(self, users: Tensor, items: Tensor) -> Embeddings:
-        weight = self.config.popularity_weight
-        return Embeddings(scoring_users(users, weight), scoring_items(items, self.counts))
+        return Embeddings(scoring_users(users, self.popularity), scoring_items(items, self.counts))
+
+    def calibrate(self, score: Callable[[], float]) -> None:
+        """Moves the weight of popularity, a rung at a time, for as long as that scores better."""
+
+        @functools.cache
+        def at(rung: int) -> float:
+            self.popularity.fill_(_POPULARITY_WEIGHTS[rung])
+            return score()
+
+        if self.config.popularity_weight is None:
+            rungs, now = range(len(_POPULARITY_WEIGHTS)), self.popularity.item()
+            rung = min(rungs, key=lambda rung: abs(_POPULARITY_WEIGHTS[rung] - now))
+            for step in (1, -1):
+                while rung + step in rungs and at(rung + step) > at(rung):
+                    rung += step
+            self.popularity.fill_(_POPULARITY_WEIGHTS[rung])
 
 
-def scoring_users(users: Tensor, popularity_weight: float) -> Tensor:
+def scoring_users(users: Tensor, popularity_weight: Tensor) -> Tensor:
     """Unit rows, and a last column that meets the items' popularity."""
-    return F.pad(unit(users), (0, 1), value=popularity_weight / _POPULARITY_SCALE)
+    last = (popularity_weight / _POPULARITY_SCALE).expand(len(users), 1)
+    return torch.cat([unit(users), last], dim=1)
 
 
 def scoring_items(items: Tensor, counts: Tensor) -> Tensor:
@@ -121,48 +139,3 @@ def spectral_start(graph: Graph, width: int) -> Tensor:
         values = values.clamp(min=1e-6 * values[-1].item())  # a tiny graph has few directions
         x = x @ (axes * values.rsqrt() @ axes.T).float()
     return unit(x).mul_(_START_SCALE * width**0.5)
-
-
-def with_temperature(config: Any, given: Collection[str], interactions: Graph) -> Any:
-    """The config with the temperature that suits the data: from 0.08 to 0.25, and no statistic of
-    the graph foretells it. A few steps of a narrow LightGCN at three temperatures do, on training
-    edges that they have not seen."""
-    if config.objective != "softmax" or "score_temperature" in given:
-        return config
-    users, items = interactions.shape
-    draw = interactions.weight.new_empty
-    asked = draw(users).uniform_(generator=generator(interactions.device)) < _PILOT_USERS / users
-    is_held = draw(interactions.num_edges).uniform_(generator=generator(interactions.device)) < 0.15
-    is_held &= asked.repeat_interleave(interactions.degrees())
-    if is_held.sum() < _FEWEST_HELD_OUT:
-        return config
-    rest, asked = interactions.filtered(~is_held), asked.nonzero()[:, 0]
-    held, seen = interactions.filtered(is_held).select(asked), rest.select(asked)
-    graph = rest.binary().bipartite().normalized()
-    start, (rows, cols) = spectral_start(graph, _PILOT_WIDTH), held.edges()
-
-    def encoded(table: Tensor) -> list[Tensor]:
-        first = propagate(graph, table)
-        return list((table + first + propagate(graph, first)).split([users, items]))
-
-    def quality(temperature: float) -> float:
-        edges = Edges(rest, RecipeConfig(score_temperature=temperature, batch_size=256))
-        table = nn.Parameter(start.clone())
-        adam = torch.optim.Adam([table], 0.06, (0.9, 0.99), fused=True)
-        for _ in range(_PILOT_STEPS):
-            adam.zero_grad()
-            edges(*encoded(table), Ranks()).backward()
-            adam.step()
-        queries, catalogue = encoded(table.detach())
-        ranked = topk(unit(queries[asked]), unit(catalogue), 60, seen)[1].int()
-        edge, place = (ranked[rows] == cols[:, None]).nonzero().unbind(1)
-        return float((1 / (place + 20) / held.degrees()[rows[edge]]).sum())
-
-    with torch.enable_grad():
-        low, middle, high = map(quality, _TEMPERATURES)
-    # The top of the parabola through them, in steps of the temperatures' ratio. Where it is
-    # nearly flat, its top would be noise, so it is bent toward the middle.
-    steps = (high - low) / 2 / max(2 * middle - low - high, 0.08 * middle, 1e-9)
-    ratio = (_TEMPERATURES[2] / _TEMPERATURES[0]) ** 0.5
-    chosen = _TEMPERATURES[1] * ratio ** min(max(steps, -1.5), 1.5)
-    return dataclasses.replace(config, score_temperature=round(chosen, 2))

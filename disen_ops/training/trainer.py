@@ -196,6 +196,9 @@ class Trainer:
         if self.best:
             self.model.load_state_dict(self.best)
         self.model.eval()
+        if validation := self.validation:
+            with torch.no_grad():
+                self.model.calibrate(lambda: validation(tables_of(self.model))["score"])
 
     def state(self) -> dict[str, Tensor]:
         """With `history`, what `restore` needs."""

@@ -1,0 +1,93 @@
+"""Chooses the softmax's temperature for some data.
+
+The best temperature runs from 0.1 to 0.8, and no statistic of the graph that we tried foretells
+it. A few steps of a narrow LightGCN do, on training edges that are kept from it.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Collection
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from disen_ops import Graph, propagate, topk
+from disen_ops.models.base import Ranks
+from disen_ops.models.whole_graph import (
+    Edges,
+    RecipeConfig,
+    spectral_start,
+)
+from disen_ops.ops.unit import unit
+from disen_ops.randomness import generator
+
+_RUNGS = range(-2, 6)
+_LEAN = 0.3  # in rungs: a wider model, trained for longer on more edges, does best a little lower
+_WIDTH, _USERS, _HELD_SHARE, _FEWEST_HELD, _DEPTH = 64, 4_000, 0.15, 100, 60
+Recipe = TypeVar("Recipe", bound=RecipeConfig)
+
+
+def _temperature(rung: float) -> float:
+    return float(round(0.14 * 2 ** (rung / 2), 2))
+
+
+class _Pilot:
+    def __init__(self, interactions: Graph, asked: Tensor, is_held: Tensor) -> None:
+        self.rest, self.asked = interactions.filtered(~is_held), asked
+        self.held, self.seen = interactions.filtered(is_held).select(asked), self.rest.select(asked)
+        self.graph = self.rest.binary().bipartite().normalized()
+        self.start = spectral_start(self.graph, _WIDTH)
+        self.is_small = interactions.num_edges < 10_000
+        self.steps = min(max(300_000 // self.graph.shape[0], 8), 20)
+
+    def _encoded(self, table: Tensor) -> tuple[Tensor, ...]:
+        total = propagate(self.graph, propagate(self.graph, table).add_(table)).add_(table)
+        return tuple(total.split(list(self.rest.shape)))
+
+    def trial(self, temperature: float) -> float:
+        edges = Edges(self.rest, RecipeConfig(score_temperature=temperature, batch_size=256))
+        adam = torch.optim.Adam([table := nn.Parameter(self.start.clone())], 0.06, fused=True)
+        for _ in range(self.steps):
+            adam.zero_grad()
+            with torch.enable_grad():
+                edges(*self._encoded(table), Ranks()).backward()
+            adam.step()
+        users, items = self._encoded(table.detach())
+        return self._quality(unit(users[self.asked]), unit(items))
+
+    def _quality(self, users: Tensor, items: Tensor) -> float:
+        """A recall that fades with the rank, which is steadier than one cut-off."""
+        rows, cols = self.held.edges()
+        ranked = topk(users, items, _DEPTH, self.seen)[1].int()
+        edge, place = (ranked[rows] == cols[:, None]).nonzero().unbind(1)
+        return float((1 / (place + 20) / self.held.degrees()[rows[edge]]).sum())
+
+
+def suited(config: Recipe, given: Collection[str], interactions: Graph) -> Recipe:
+    """The config with its temperature chosen, unless that was `given`."""
+    if config.objective != "softmax" or "score_temperature" in given:
+        return config
+
+    def draws(count: int) -> Tensor:
+        return interactions.weight.new_empty(count).uniform_(
+            generator=generator(interactions.device)
+        )
+
+    asked = draws(interactions.shape[0]) < _USERS / interactions.shape[0]
+    is_held = draws(interactions.num_edges) < _HELD_SHARE
+    is_held &= asked.repeat_interleave(interactions.degrees())
+    if is_held.sum() < _FEWEST_HELD:
+        return config
+    pilot = _Pilot(interactions, asked.nonzero()[:, 0], is_held)
+    trial = functools.cache(lambda rung: pilot.trial(_temperature(rung)))
+    rung, step = (1, 1) if trial(1) > trial(0) else (0, -1)
+    while rung + 2 * step in _RUNGS and trial(rung + step) > trial(rung):
+        rung += step
+    if pilot.is_small:  # its figures are noisy, and its trials cost nothing
+        rung = max(_RUNGS[1:-1], key=lambda r: trial(r - 1) + 2 * trial(r) + trial(r + 1))
+    low, middle, high = (trial(rung + offset) for offset in (-1, 0, 1))
+    # The top of a parabola. A flat one's top would be noise, so it is bent toward the middle.
+    offset = (high - low) / 2 / max(2 * middle - low - high, 0.08 * middle, 1e-9)
+    temperature = _temperature(rung + min(max(offset, -1), 1) - _LEAN)
+    return dataclasses.replace(config, score_temperature=temperature)
