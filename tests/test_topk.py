@@ -3,9 +3,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from disen_ops import Graph, reference
+from disen_ops import Graph, native, reference
 from disen_ops.selfcheck import converted, outcome
 
+from .conftest import on_backend
 from .parity import assert_parity, batches, patterns, random_graph, run, seeds, variable, widths
 
 
@@ -68,3 +69,40 @@ def test_nan_ranks_first_and_minus_infinity_is_still_an_item(device, width):
     items = torch.tensor([[1.0], [-torch.inf], [torch.nan], [torch.inf], [torch.nan]])
     found = assert_exact(device, queries=torch.ones(1, width), items=items.repeat(1, width), k=6)
     assert found["ids"].tolist() == [[2, 4, 3, 0, 1, -1]]
+
+
+def spoiled(case, queries, items):
+    """Tables that a first pass in small integers finds hard."""
+    if case == "close scores":
+        items = items // 30 + 200 * queries[0].sign()
+    elif case == "uneven norms":
+        items = items * 2.0 ** torch.randint(-20, 3, (len(items), 1))
+    elif case == "one large column":
+        queries, items = queries // 100, items // 100
+        queries[:, 0], items[:, 1] = 3_000, 3_000
+    elif case == "repeated items":
+        items = items[torch.randint(60, (len(items),))]
+    elif case == "rising scores":
+        items = items[(items @ queries[0]).argsort()]
+    elif case in ("tiny", "huge"):
+        queries, items = (t * 2.0 ** (-60 if case == "tiny" else 45) for t in (queries, items))
+    elif case == "not finite":
+        items[[70, 2_000], 3], items[900, 0] = torch.nan, torch.inf
+        queries[5, 1], queries[100] = torch.nan, 0
+    return {"queries": queries, "items": items}
+
+
+@pytest.mark.parametrize("isa", native.library.available_isas())
+@pytest.mark.parametrize(
+    "case",
+    [
+        *("plain", "close scores", "uneven norms", "one large column", "repeated items"),
+        *("rising scores", "tiny", "huge", "not finite"),
+    ],
+)
+def test_screening_loses_nothing(isa, case):
+    for width, k in ((16, 20), (37, 1), (128, 10)):
+        tables = (torch.randint(-300, 301, (rows, width)).float() for rows in (250, 4_001))
+        with on_backend(isa):
+            exclude = random_graph("skewed", 250, 4_001)
+            assert_exact("cpu", **spoiled(case, *tables), k=k, exclude=exclude)

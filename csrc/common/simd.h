@@ -158,6 +158,14 @@ DISEN_INLINE void transpose(Quad (&rows)[4]) {
 
 DISEN_INLINE float dot(const float* a, const float* b, int64_t width) {
   Vec sum{};
+  if (width >= 4 * kLanes) {  // one chain of additions would wait on itself
+    Vec sums[4] = {};
+    for (; width >= 4 * kLanes; width -= 4 * kLanes, a += 4 * kLanes, b += 4 * kLanes) {
+      DISEN_UNROLL
+      for (int v = 0; v < 4; ++v) sums[v] += load(a + v * kLanes) * load(b + v * kLanes);
+    }
+    sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  }
   for_vectors(width, [&](int64_t at, auto part) { sum += part.load(a + at) * part.load(b + at); });
   return sum_lanes(sum);
 }

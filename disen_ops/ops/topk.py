@@ -48,7 +48,7 @@ def topk(
         return reference.topk(queries, items, k, exclude)
     skipped = (None, None) if exclude is None else (exclude.offsets, exclude.cols)
     scores, ids = _forward(backend, queries.float(), items.float(), k, *skipped)
-    return scores.to(dtype), ids
+    return scores if dtype == torch.float32 else scores.to(dtype), ids  # `to` takes a microsecond
 
 
 def _fake(queries: Tensor, items: Tensor, k: int, *_: Tensor | None) -> tuple[Tensor, Tensor]:
