@@ -40,6 +40,11 @@ class EdgeWalk {
     walk<true, true>(begin, end, table, weight, out, own, take);
   }
 
+  DISEN_INLINE void fetch(const float* table, int64_t row) const {
+    const int64_t width = kPlain ? V * kLanes : width_;
+    prefetch(table + row * width, width);
+  }
+
  private:
   static constexpr int64_t kRowsAhead = 4;  // the gathers hide a row's stream from the hardware
 

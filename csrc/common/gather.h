@@ -15,7 +15,7 @@ constexpr int kStrip = kStripVectors * kLanes;
 // Indexed by an edge before `end`, gives the column of a later edge: the one to prefetch,
 // where each edge reads `width` floats.
 DISEN_INLINE const int32_t* cols_ahead(const Csr& graph, int64_t end, int64_t width) {
-  return graph.cols + smaller(width <= 32 ? 32 : 16, graph.edges - end);
+  return graph.cols + smaller(width <= 32 ? 64 : 32, graph.edges - end);
 }
 
 // Reads rows [heads, width] of dense tables through a graph's columns. A head's columns are whole

@@ -2,8 +2,7 @@
 //
 // Memory sets the speed. Each pass gathers from one table: fusing them makes the tables evict one
 // another from the cache, and is slower. One float is kept per edge.
-#include "common/gather.h"
-#include "common/row.h"
+#include "common/edge_walk.h"
 #include "common/subgraph.h"
 #include "masked_propagate/masked_propagate.h"
 #include "propagate/propagate_cpu.h"
@@ -12,30 +11,22 @@
 namespace disen::DISEN_BACKEND {
 namespace {
 
-constexpr int64_t kPrefetchRows = 4;  // the gathers hide a row's own stream from the hardware
-
 // Over the transpose: writes grad_x, and for each edge h . x, which is h[col] . x[row] here.
 void spread_gradient(Context& context, const MaskedPropagateBackwardArgs& args, const float* t_mask,
                      const float* scale, float* t_dots) {
   const Csr graph = args.graph.transposed;
   const float *x = args.x, *grad = args.grad;
   const RowTasks tasks(context, graph, args.width * kStreamCost);
-  with_rows(args.width, [&](auto rows) {
+  with_walk(graph, args.width, [&](const auto walk) {
     tasks.sum(
         args.grad_x, args.width,
-        [=](int64_t row, int64_t begin, int64_t end, float* into) DISEN_LAMBDA {
-          const int32_t* ahead = cols_ahead(graph, end, rows.width());
-          rows.fetch(x + (row + kPrefetchRows) * rows.width());
-          const auto own = rows.hold(x + row * rows.width());
-          auto sum = rows.start(into);
-          for (int64_t edge = begin; edge < end; ++edge) {
-            rows.fetch(grad + ahead[edge] * rows.width());
-            const float* neighbour = grad + graph.cols[edge] * rows.width();
-            const float factor = scale[graph.cols[edge]];
-            rows.add(sum, t_mask[edge] * factor, neighbour);
-            t_dots[edge] = rows.dot(own, neighbour) * factor;
-          }
-          rows.finish(sum, into);
+        [=, width = args.width](int64_t row, int64_t begin, int64_t end, float* into) DISEN_LAMBDA {
+          walk.sum_and_dots(
+              begin, end, grad,
+              [=](int64_t edge, int64_t col) DISEN_LAMBDA { return t_mask[edge] * scale[col]; },
+              into, x + row * width,
+              [=](int64_t edge, int64_t col, float dot)
+                  DISEN_LAMBDA { t_dots[edge] = dot * scale[col]; });
         },
         kNoFinish);
   });
@@ -76,19 +67,14 @@ void pull_keys(Context& context, const MaskedPropagateBackwardArgs& args, const 
                float* out, Weight weight, const Finish& finish) {
   const float* u = args.unit_keys;
   const RowTasks tasks(context, graph, args.key_width * kStreamCost);
-  with_rows(args.key_width, [&](auto rows) {
+  with_walk(graph, args.key_width, [&](const auto walk) {
     tasks.sum(
         out, args.key_width,
         [=](int64_t row, int64_t begin, int64_t end, float* into) DISEN_LAMBDA {
-          const int32_t* ahead = cols_ahead(graph, end, rows.width());
-          rows.fetch(u + row * rows.width());  // for `finish`
-          auto sum = rows.start(into);
-          for (int64_t edge = begin; edge < end; ++edge) {
-            const int64_t col = graph.cols[edge];
-            rows.fetch(u + ahead[edge] * rows.width());
-            rows.add(sum, weight(row, edge, col), u + col * rows.width());
-          }
-          rows.finish(sum, into);
+          walk.fetch(u, row);  // for `finish`
+          walk.sum(
+              begin, end, u,
+              [=](int64_t edge, int64_t col) DISEN_LAMBDA { return weight(row, edge, col); }, into);
         },
         finish);
   });
@@ -101,20 +87,17 @@ void run(Context& context, const MaskedPropagateArgs& args) {
   const float* u = args.unit_keys;
   float* mask = args.mask;
   const RowTasks tasks(context, graph, args.width * kStreamCost);
-  with_rows(args.key_width, [&](auto rows) {
+  with_walk(graph, args.key_width, [&](const auto walk) {
     tasks.sum(
         args.mask_sum, 1,
-        [=](int64_t row, int64_t begin, int64_t end, float* into) DISEN_LAMBDA {
-          const int32_t* ahead = cols_ahead(graph, end, rows.width());
-          rows.fetch(u + (row + kPrefetchRows) * rows.width());
-          const auto own = rows.hold(u + row * rows.width());
-          float sum = 0;
-          for (int64_t edge = begin; edge < end; ++edge) {
-            rows.fetch(u + ahead[edge] * rows.width());
-            sum += mask[edge] = mask_of(rows.dot(own, u + graph.cols[edge] * rows.width()));
-          }
-          *into = sum;
-        },
+        [=, width = args.key_width](int64_t row, int64_t begin, int64_t end, float* into)
+            DISEN_LAMBDA {
+              float sum = 0;
+              walk.dots(begin, end, u, u + row * width,
+                        [&](int64_t edge, int64_t, float cosine)
+                            DISEN_LAMBDA { sum += mask[edge] = mask_of(cosine); });
+              *into = sum;
+            },
         kNoFinish);
   });
   multiply(tasks, {graph, 1, args.width, mask, args.x, args.out},
