@@ -20,6 +20,8 @@ class Config:
     """The settings of a training run."""
 
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {"default": {}}
+    SEARCH: ClassVar[dict[str, Any]] = {"learning_rate": (0.25, 3)}
+    """What `tune` tries: (low, high) factors on the default, or a list of values."""
 
     learning_rate: float = 1e-3
     second_moment_decay: float = within(0.999, 0, 0.99999)

@@ -82,7 +82,8 @@ class DisCoConfig(RecipeConfig):
             "dropout": 0.0,
             "decoded_share": 0.1,
             "decoder_noise": 0.5,
-            "contrast_weight": 0.01,
+            "contrast_weight": 0.1,
+            "layers": 1,
         },
         "sampled": {},
         "paper": {

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from torch import Tensor
@@ -55,6 +55,14 @@ class RecipeConfig(Config):
     popularity_weight: float | None = None
     """Cosines lose popularity, so scores get this much of each item's log count. By default, it is
     chosen on validation when training ends."""
+
+    SEARCH: ClassVar[dict[str, Any]] = {
+        "score_temperature": (0.6, 1.6),
+        "learning_rate": (0.3, 2),
+        "degree_power": [0.3, 0.5, 0.8, 1.0],
+        "layers": [1, 2, 3],
+        "dim": [64, 128, 256],
+    }
 
     def without_validation(self) -> Self | None:
         epochs = math.ceil(_UNVALIDATED_STEPS / max(self.batches_per_epoch, 1))

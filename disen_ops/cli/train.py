@@ -18,7 +18,7 @@ from disen_ops.data.options import DataOptions
 
 Data = Annotated[str, Argument(help="A file, a folder of splits, or a data set's name.")]
 Other = Annotated[str | None, Argument(help="A second domain. A CDRIB folder needs none.")]
-Model = Annotated[str, Argument(help="dccf, disco, lightgcn, or package.module:Class.")]
+Model = Annotated[str, Argument(help="dccf, disco, lightgcn, dgcf, or package.module:Class.")]
 
 
 def _flag(field: dataclasses.Field[Any]) -> tuple[Any, Any, None]:
@@ -44,12 +44,13 @@ _RUN_OPTIONS: dict[str, tuple[Any, Any, Any]] = {
     "precision": (str | None, Option(help="fp32 (the default) or bf16."), None),
     "device": (str, Option(help="cpu or cuda."), "cpu"),
     "compare": (bool, Option(help="Compare with the baselines."), True),
+    "refit": (bool | None, Option(help="End by learning the held-out rows too."), None),
     "resume": (bool, Option("--resume", help="Continue the run in --out."), False),
     "overwrite": (bool, Option("--overwrite", help="Replace the run in --out."), False),
 }
 
 
-def _with_options(*, run: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def with_options(*run: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Spells a command's `**options` out for typer. Only those that are given reach it."""
     shared = {field.name: _flag(field) for field in dataclasses.fields(DataOptions)}
 
@@ -65,7 +66,9 @@ def _with_options(*, run: bool) -> Callable[[Callable[..., None]], Callable[...,
                 default=default,
                 annotation=Annotated[kind, option],
             )
-            for name, (kind, option, default) in ((_RUN_OPTIONS if run else {}) | shared).items()
+            for name, (kind, option, default) in (
+                {n: _RUN_OPTIONS[n] for n in run} | shared
+            ).items()
         ]
         parameters = [*inspect.signature(command).parameters.values()][:-1] + added
         wrapper.__dict__["__signature__"] = inspect.Signature(parameters)
@@ -75,7 +78,15 @@ def _with_options(*, run: bool) -> Callable[[Callable[..., None]], Callable[...,
     return decorate
 
 
-@_with_options(run=True)
+def settings_of(options: dict[str, Any]) -> dict[str, str]:
+    """Takes the `--set` options out."""
+    changes = options.pop("changes", ())
+    if bad := [change for change in changes if "=" not in change]:
+        raise ValueError(f"--set takes KEY=VALUE, not {bad[0]!r}")
+    return dict(change.split("=", 1) for change in changes)
+
+
+@with_options(*_RUN_OPTIONS)
 def train(model: Model, data: Data, other: Other = None, **options: Any) -> None:
     """Train a model and write a run folder.
 
@@ -86,10 +97,7 @@ def train(model: Model, data: Data, other: Other = None, **options: Any) -> None
     from disen_ops.cli.display import TrainingDisplay, console, show_results
     from disen_ops.training import distributed
 
-    changes = options.pop("changes", ())
-    if bad := [change for change in changes if "=" not in change]:
-        raise ValueError(f"--set takes KEY=VALUE, not {bad[0]!r}")
-    config, is_rank = dict(change.split("=", 1) for change in changes), distributed.launched()
+    config, is_rank = settings_of(options), distributed.launched()
     display = TrainingDisplay(quiet=is_rank and os.environ["RANK"] != "0")
     try:
         with (
@@ -109,7 +117,7 @@ def train(model: Model, data: Data, other: Other = None, **options: Any) -> None
         console().print(f"{kept} in {options['out']}", soft_wrap=True)
 
 
-@_with_options(run=False)
+@with_options()
 def data(
     data: Data,
     other: Other = None,

@@ -42,6 +42,7 @@ class Plan:
     seed: int
     data: Data
     description: dict[str, Any]
+    device: torch.device
 
 
 def stored_class(description: dict[str, Any], model: Any) -> type[Model] | None:
@@ -95,7 +96,7 @@ def planned(request: Request, stored: dict[str, Any]) -> Plan:
         "data_options": stored.get("data_options", {}) | options.changed(),
         "data": data.summary(),
     }
-    return Plan(kind, config, seed, data, description)
+    return Plan(kind, config, seed, data, description, request.device)
 
 
 def _has_validation(data: Data) -> bool:
