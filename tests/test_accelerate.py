@@ -54,6 +54,10 @@ def report_of_same_results(run):
     return acceleration.report()
 
 
+def sped_up(report):
+    return report.splitlines()[1]
+
+
 @pytest.mark.parametrize("learned", [False, True])
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("call", PRODUCTS)
@@ -65,7 +69,28 @@ def test_products_and_their_gradients(call, form, learned):
         out = PRODUCTS[call](FORMS[form](matrix_of(index, value)), x)
         return with_gradients(out, *(x, value)[: 1 + learned])
 
-    assert f"Sped up: {call} (1 call)" in report_of_same_results(run)
+    assert f"{call} (1 call)" in sped_up(report_of_same_results(run))
+
+
+@pytest.mark.parametrize("form", ["repeats", "by column"])
+def test_coalesce_and_sums(form):
+    index, value = edges()
+
+    def run():
+        found = []
+        for call in (
+            lambda a: a.coalesce(),
+            *(lambda a, dim=dim: torch.sparse.sum(a, dim=dim) for dim in (0, 1, -1, -2)),
+            lambda a: torch.sparse.sum(a.coalesce(), 1),
+        ):
+            out = call(FORMS[form](matrix_of(index, value)))
+            found += [out.indices(), *with_gradients(out.values(), value, retain_graph=True)]
+            found += with_gradients(out.to_dense(), value)
+        return found
+
+    report = sped_up(report_of_same_results(run))
+    assert "torch.sparse.sum (5 calls)" in report
+    assert "coalesce" in report
 
 
 def test_a_vector_and_a_dense_left_side():
@@ -179,6 +204,17 @@ def test_torch_s_own_tools_still_work():
         )
         torch.testing.assert_close(compiled(x), (x @ x.T) @ ((x @ x.T) @ x))
         assert pickle.loads(pickle.dumps(torch.spmm)) is torch.spmm
+
+
+def test_compiling_after_undo():
+    def square(x):
+        return torch.compile(lambda y: torch.matmul(y, y), backend="eager", fullgraph=True)(x)
+
+    importlib.import_module("torch._dynamo.trace_rules").clear_lru_cache()  # as in a new process
+    with accelerate():
+        inside = square(torch.eye(2))
+    torch.compiler.reset()
+    assert torch.equal(square(torch.eye(2)), inside)
 
 
 def test_undo_leaves_nothing_behind():

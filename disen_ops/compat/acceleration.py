@@ -8,19 +8,19 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from disen_ops.compat import sparse_products, structure
+from disen_ops.compat import structure, torch_calls
 from disen_ops.compat.imports import Supplier
 from disen_ops.compat.patches import Patches
 from disen_ops.compat.report import Report
 
 _PRODUCTS = (
-    (torch.sparse, "mm", sparse_products.sparse_mm, "torch.sparse.mm"),
-    (torch, "spmm", sparse_products.mm, "torch.spmm"),
-    (torch, "mm", sparse_products.mm, "torch.mm"),
-    (Tensor, "mm", sparse_products.mm, "torch.mm"),
-    (torch, "matmul", sparse_products.matmul, "torch.matmul"),
-    (Tensor, "matmul", sparse_products.matmul, "torch.matmul"),
-    (Tensor, "__matmul__", sparse_products.matmul, "sparse @ dense"),
+    (torch.sparse, "mm", torch_calls.sparse_mm, "torch.sparse.mm"),
+    (torch, "spmm", torch_calls.mm, "torch.spmm"),
+    (torch, "mm", torch_calls.mm, "torch.mm"),
+    (Tensor, "mm", torch_calls.mm, "torch.mm"),
+    (torch, "matmul", torch_calls.matmul, "torch.matmul"),
+    (Tensor, "matmul", torch_calls.matmul, "torch.matmul"),
+    (Tensor, "__matmul__", torch_calls.matmul, "sparse @ dense"),
 )
 
 
@@ -41,6 +41,8 @@ class Acceleration:
         Supplier(self._patches)
         for owner, name, ours, label in _PRODUCTS:
             self._patches.divert(owner, name, ours, label, _has_sparse_factor)
+        self._patches.divert(torch.sparse, "sum", torch_calls.sparse_sum, "torch.sparse.sum")
+        self._patches.divert(Tensor, "coalesce", torch_calls.coalesce, "coalesce", _is_uncoalesced)
         _pass_to_children(self._patches)
         self._report = Report()
         Acceleration.active = self
@@ -71,8 +73,12 @@ class Acceleration:
 
 
 def _has_sparse_factor(args: tuple[Any, ...]) -> bool:
-    is_sparse = sparse_products.is_sparse
+    is_sparse = torch_calls.is_sparse
     return len(args) > 1 and (is_sparse(args[0]) or is_sparse(args[1]))
+
+
+def _is_uncoalesced(args: tuple[Any, ...]) -> bool:
+    return args[0].is_sparse and not args[0].is_coalesced()
 
 
 def _pass_to_children(patches: Patches) -> None:

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from disen_ops.compat import torch_scatter, torch_sparse
 from disen_ops.compat.patches import Patches
-from disen_ops.compat.sparse_products import suits_kernel
 from disen_ops.compat.structure import structure_of
+from disen_ops.compat.torch_calls import suits_kernel
 
 _STAND_INS = {
     "torch_sparse": (torch_sparse, ("matmul", "tensor")),

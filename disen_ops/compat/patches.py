@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,9 @@ class Patches(contextlib.ExitStack):
     def close(self) -> None:
         self.is_open = False  # for a wrapper that someone has imported by name
         super().close()
+        # torch.compile lists torch's functions at its first use, and may have listed wrappers.
+        if rules := sys.modules.get("torch._dynamo.trace_rules"):
+            rules.clear_lru_cache()
 
     def replace(self, owner: Any, name: str, value: Any) -> None:
         if name in vars(owner):

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from disen_ops import transforms
 from disen_ops.graph import Graph
+from disen_ops.ops.edges import edge_dot
 from disen_ops.ops.propagate import propagate
 from disen_ops.ops.registry import wants_grad
 
@@ -37,8 +38,5 @@ class _Product(torch.autograd.Function):
             rows, cols = graph.edges()
             grad_weight = (grad[rows] * x[cols]).sum(dim=1)
         elif x is not None:
-            with torch.enable_grad():
-                w = weight.detach().requires_grad_()
-                out = propagate(graph, x.detach(), w)
-            grad_weight = torch.autograd.grad(out, w, grad)[0]
+            grad_weight = edge_dot(graph, grad, x)
         return None, grad_x, grad_weight

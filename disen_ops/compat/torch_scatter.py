@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from disen_ops.compat.report import count
-from disen_ops.compat.sparse_products import suits_kernel
 from disen_ops.compat.structure import structure_of
+from disen_ops.compat.torch_calls import suits_kernel
 from disen_ops.compat.torch_sparse import Unsupported
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""torch's products of a sparse and a dense matrix, on our kernels.
+"""torch's calls on a sparse matrix, on our kernels and cached graphs.
 
 Each function returns None for a call whose result or gradients it could not reproduce.
 """
@@ -11,7 +11,9 @@ from torch import Tensor
 from disen_ops.backends import choice
 from disen_ops.compat.product import product
 from disen_ops.compat.structure import Structure, structure_of
+from disen_ops.functional import add_at
 from disen_ops.graph import Graph
+from disen_ops.graph.csr import edge_rows
 from disen_ops.ops.registry import wants_grad
 
 _FROM_VALUES = ("SparseCooTensorWithDimsAndTensorsBackward", "SparseCompressedTensorBackward")
@@ -52,6 +54,29 @@ def matmul(a: Any, b: Any) -> Tensor | None:
     return None if out is None else out[:, 0]
 
 
+def coalesce(matrix: Any) -> Tensor | None:
+    """`matrix.coalesce()`, with no sort of indices that are in order or were seen before."""
+    if (found := _coo_looked_up(matrix)) is None:
+        return None
+    out: Tensor = Coalesce.apply(matrix, *found)  # type: ignore[no-untyped-call]
+    return out
+
+
+def sparse_sum(input: Any, dim: Any = None) -> Tensor | None:
+    """`torch.sparse.sum` over one axis, which torch does with two sorts."""
+    if type(dim) is not int or not -2 <= dim < 2 or (found := _coo_looked_up(input)) is None:
+        return None
+    structure, values = found
+    weight = _Weights.apply(input, values, structure)  # type: ignore[no-untyped-call]
+    graph = structure.graph if dim % 2 else structure.graph.T
+    places = edge_rows(graph.offsets) if dim % 2 else structure.graph.cols
+    filled = graph.degrees().nonzero().T
+    sums = add_at(weight, places, graph.shape[0]).index_select(0, filled[0])
+    return torch.sparse_coo_tensor(
+        filled, sums, graph.shape[:1], is_coalesced=True, check_invariants=False
+    )
+
+
 def suits_kernel(*tensors: Any) -> bool:
     """Whether these are plain float32 tensors, in a setting where our product is the quicker."""
     first = tensors[0]
@@ -88,19 +113,37 @@ def _ends_in_values(node: Any) -> bool:
     return name.startswith(_FROM_VALUES)
 
 
-def _multiply(matrix: Tensor, x: Tensor, transposed: bool = False) -> Tensor | None:
-    height, width = matrix.shape
-    if len(x) != (height if transposed else width):
-        return None
-    plain = matrix.detach()
+def _looked_up(matrix: Tensor) -> tuple[Structure, Tensor] | None:
+    """Its structure, and its values as they are stored."""
+    plain, (height, width) = matrix.detach(), matrix.shape
     if matrix.is_sparse:
         (rows, cols), values = plain._indices(), plain._values()
     else:
         rows, cols, values = plain.crow_indices(), plain.col_indices(), plain.values()
     try:
-        structure = structure_of(rows, cols, (height, width), not matrix.is_sparse, matrix)
+        return structure_of(rows, cols, (height, width), not matrix.is_sparse, matrix), values
     except ValueError:  # too large for a Graph, or with indices for torch to complain of
         return None
+
+
+def _coo_looked_up(matrix: Any) -> tuple[Structure, Tensor] | None:
+    fits = suits_kernel(matrix) and matrix.is_sparse and matrix.dim() == matrix.sparse_dim() == 2
+    # A graph has offsets for every row and column, so a nearly empty matrix is quicker to sort.
+    return _looked_up(matrix) if fits and sum(matrix.shape) <= 4 * matrix._nnz() else None
+
+
+def _coo(graph: Graph, values: Tensor) -> Tensor:
+    return torch.sparse_coo_tensor(
+        graph.indices(), values, graph.shape, is_coalesced=True, check_invariants=False
+    )
+
+
+def _multiply(matrix: Tensor, x: Tensor, transposed: bool = False) -> Tensor | None:
+    if len(x) != matrix.shape[0 if transposed else 1]:
+        return None
+    if (found := _looked_up(matrix)) is None:
+        return None
+    structure, values = found
     if not wants_grad(matrix):
         graph = structure.weighted(values)
         return product(graph.T if transposed else graph, x)
@@ -128,7 +171,16 @@ class _Weights(torch.autograd.Function):
         if ctx.layout is torch.sparse_csr:
             parts = structure.rows.clone(), structure.cols.clone(), grad.contiguous()
             return torch.sparse_csr_tensor(*parts, graph.shape, check_invariants=False), None, None
-        coo = torch.sparse_coo_tensor(
-            graph.indices(), grad, graph.shape, is_coalesced=True, check_invariants=False
-        )
-        return coo, None, None
+        return _coo(graph, grad), None, None
+
+
+class Coalesce(torch.autograd.Function):
+    """Its node has the name and the formula of torch's own."""
+
+    @staticmethod
+    def forward(ctx: Any, matrix: Tensor, structure: Structure, values: Tensor) -> Tensor:
+        return _coo(structure.graph, structure.merged(values.clone()))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad, None, None
