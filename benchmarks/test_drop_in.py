@@ -93,7 +93,7 @@ def test_layer_on_a_small_graph(race, name):
     )
 
 
-@pytest.mark.parametrize("topic", ["mask", "sslrec", "selfrec", "recbole", "evaluation"])
+@pytest.mark.parametrize("topic", migration.TOPICS)
 def test_migration(race, topic):
     race(
         Workload(

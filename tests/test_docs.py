@@ -15,7 +15,7 @@ from .test_api import FILMS
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("topic", ["mask", "sslrec", "selfrec", "recbole", "evaluation"])
+@pytest.mark.parametrize("topic", migration.TOPICS)
 def test_migration_keeps_results_and_gradients(topic):
     interactions = migration.snippets()["interactions_to_graph"](
         random_graph("uniform", 40, 20).to_scipy()
@@ -25,7 +25,17 @@ def test_migration_keeps_results_and_gradients(topic):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/ops.md", "docs/models.md", "docs/runs.md", "docs/extending.md"]
+    "page",
+    [
+        "README.md",
+        "docs/ops.md",
+        "docs/models.md",
+        "docs/runs.md",
+        "docs/extending.md",
+        "docs/graph.md",
+        "docs/backends.md",
+        "docs/migration.md",
+    ],
 )
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
