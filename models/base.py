@@ -1,7 +1,7 @@
 """What the trainer, the command line and the report ask of a model. See docs/extending.md."""
 
 import abc
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -71,9 +71,10 @@ class Model(nn.Module, abc.ABC):
         return TripleBatches(graphs[0], self.config.batch_size, self.config.batches_per_epoch)
 
     @classmethod
-    def fitted(cls, config: Any, given: Collection[str], *graphs: Any) -> Any:
-        """The config of a new run, with whatever was not `given` suited to the data."""
-        return config
+    def fitted(cls, *arguments: Any, **_: Any) -> Any:
+        """From `(config, given, *graphs)`: the config of a new run, with the settings that are not
+        among the names `given` suited to the data."""
+        return arguments[0]
 
     def start(self, *graphs: Any, **_: Any) -> None:
         """Sets starting values that take work. Called once, on the device, before training."""

@@ -23,6 +23,7 @@ from disen_ops.randomness import generator
 from disen_ops.reference import Method, unit
 
 MOMENTS_ROWS, MOMENTS_TOLERANCE = 256, 0.25
+_DENSE = 40  # interactions a node, above which one layer already reaches far enough
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -115,8 +116,11 @@ class DCCF(Model, contained=True):
         self.to(interactions.device)
 
     @classmethod
-    def fitted(cls, config: DCCFConfig, given: Collection[str], *graphs: Graph) -> Any:
-        return pilot.suited(config, given, *graphs)
+    def fitted(cls, config: DCCFConfig, given: Collection[str], interactions: Graph) -> Any:
+        is_dense = interactions.num_edges > _DENSE * sum(interactions.shape)
+        if config.objective == "softmax" and is_dense and "layers" not in given:
+            config = dataclasses.replace(config, layers=1)
+        return pilot.suited(config, given, interactions)
 
     def start(self, interactions: Graph) -> None:
         if self.edges:
