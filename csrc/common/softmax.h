@@ -87,32 +87,32 @@ struct Offsets {
   }
 };
 
-// The arrays below are [n, kStride], and each pointer is to one panel of lanes within them.
+// The arrays below are [n, kStride], and each pointer is to V vectors of lanes within them.
 
 // scores[j] = keys[j] . queries, and top rises to the largest of them.
-template <int kStride = kBlock, class Shift = Unshifted>
+template <int kStride = kBlock, int V = kPanelVectors, class Shift = Unshifted>
 void score_panel(Keys keys, const float* queries, float* scores, float* top, Shift shift = {}) {
-  Panel high;
+  Vec high[V];
   DISEN_UNROLL
-  for (int v = 0; v < kPanelVectors; ++v) high[v] = load(top + v * kLanes);
-  product(keys.count, keys.width, keys.by_key(), {queries, kStride},
-          [&](int64_t key, int v, Vec score) DISEN_LAMBDA {
-            score = shift(key, v, score);
-            store(scores + key * kStride + v * kLanes, score);
-            high[v] = at_least(score, high[v]);
-          });
+  for (int v = 0; v < V; ++v) high[v] = load(top + v * kLanes);
+  product<V>(keys.count, keys.width, keys.by_key(), {queries, kStride},
+             [&](int64_t key, int v, Vec score) DISEN_LAMBDA {
+               score = shift(key, v, score);
+               store(scores + key * kStride + v * kLanes, score);
+               high[v] = at_least(score, high[v]);
+             });
   DISEN_UNROLL
-  for (int v = 0; v < kPanelVectors; ++v) store(top + v * kLanes, high[v]);
+  for (int v = 0; v < V; ++v) store(top + v * kLanes, high[v]);
 }
 
 // weights[j] = 2^(scale * (scores[j] - top)), added to total. The two arrays may be one.
-template <int kStride = kBlock>
+template <int kStride = kBlock, int V = kPanelVectors>
 void exponentiate_panel(int64_t count, const float* scores, const float* top, float scale,
                         float* weights, float* total) {
-  Panel sum = {};
+  Vec sum[V] = {};
   for (int64_t key = 0; key < count; ++key) {
     DISEN_UNROLL
-    for (int v = 0; v < kPanelVectors; ++v) {
+    for (int v = 0; v < V; ++v) {
       const int64_t at = key * kStride + v * kLanes;
       const Vec weight = exp2((load(scores + at) - load(top + v * kLanes)) * scale);
       store(weights + at, weight);
@@ -120,35 +120,33 @@ void exponentiate_panel(int64_t count, const float* scores, const float* top, fl
     }
   }
   DISEN_UNROLL
-  for (int v = 0; v < kPanelVectors; ++v)
-    store(total + v * kLanes, load(total + v * kLanes) + sum[v]);
+  for (int v = 0; v < V; ++v) store(total + v * kLanes, load(total + v * kLanes) + sum[v]);
 }
 
 // weights[j] = 2^(keys[j] . queries), added to total, for scores within kLargestBoundedScale.
-template <int kStride = kBlock, class Shift = Unshifted>
+template <int kStride = kBlock, int V = kPanelVectors, class Shift = Unshifted>
 void bounded_panel(Keys keys, const float* queries, float* weights, float* total,
                    Shift shift = {}) {
-  Panel sum = {};
-  product(keys.count, keys.width, keys.by_key(), {queries, kStride},
-          [&](int64_t key, int v, Vec score) DISEN_LAMBDA {
-            const Vec weight = exp2_in_range(shift.in_range(shift(key, v, score)));
-            store(weights + key * kStride + v * kLanes, weight);
-            sum[v] += weight;
-          });
+  Vec sum[V] = {};
+  product<V>(keys.count, keys.width, keys.by_key(), {queries, kStride},
+             [&](int64_t key, int v, Vec score) DISEN_LAMBDA {
+               const Vec weight = exp2_in_range(shift.in_range(shift(key, v, score)));
+               store(weights + key * kStride + v * kLanes, weight);
+               sum[v] += weight;
+             });
   DISEN_UNROLL
-  for (int v = 0; v < kPanelVectors; ++v)
-    store(total + v * kLanes, load(total + v * kLanes) + sum[v]);
+  for (int v = 0; v < V; ++v) store(total + v * kLanes, load(total + v * kLanes) + sum[v]);
 }
 
 // mix[column] = carry * mix[column] + sum over j of weights[j] * keys[j][column].
 // A null carry overwrites.
-template <int kStride = kBlock>
+template <int kStride = kBlock, int V = kPanelVectors>
 void mix_panel(Keys keys, const float* weights, const float* carry, float* mix) {
-  product(keys.width, keys.count, keys.by_column(), {weights, kStride},
-          [&](int64_t column, int v, Vec sum) DISEN_LAMBDA {
-            float* to = mix + column * kStride + v * kLanes;
-            store(to, carry ? sum + load(to) * load(carry + v * kLanes) : sum);
-          });
+  product<V>(keys.width, keys.count, keys.by_column(), {weights, kStride},
+             [&](int64_t column, int v, Vec sum) DISEN_LAMBDA {
+               float* to = mix + column * kStride + v * kLanes;
+               store(to, carry ? sum + load(to) * load(carry + v * kLanes) : sum);
+             });
 }
 
 // A softmax's normaliser for each lane: total = sum over j of 2^(scale * (score[j] - top)).
@@ -193,25 +191,29 @@ inline Normaliser sweep(Keys keys, int64_t count, float scale, bool cosines, con
   }
   for (int64_t first = 0; first < keys.count; first += kKeyChunk) {
     const Keys chunk = keys.slice(first, kKeyChunk);
-    for (int lane = 0; lane < count; lane += kPanel) {
+    auto panel = [&]<int V>(int lane) {
       float* weights = work.weights + (work.tops ? first * kBlock : 0) + lane;
       float *top = norm.top + lane, *total = norm.total + lane;
       if (bounded) {
         work.offsets.apply(first, lane, scale, [&](auto shift) {
-          bounded_panel(chunk, work.queries + lane, weights, total, shift);
+          bounded_panel<kBlock, V>(chunk, work.queries + lane, weights, total, shift);
         });
       } else {
         __builtin_memcpy(carry, top, sizeof carry);
         work.offsets.apply(first, lane, 1, [&](auto shift) {
-          score_panel(chunk, work.queries + lane, weights, top, shift);
+          score_panel<kBlock, V>(chunk, work.queries + lane, weights, top, shift);
         });
-        for (int at = 0; at < kPanel; at += kLanes) {
+        for (int at = 0; at < V * kLanes; at += kLanes) {
           store(carry + at, exp2((load(carry + at) - load(top + at)) * scale));
           store(total + at, load(total + at) * load(carry + at));
         }
-        exponentiate_panel(chunk.count, weights, top, scale, weights, total);
+        exponentiate_panel<kBlock, V>(chunk.count, weights, top, scale, weights, total);
       }
-      if (work.mean) mix_panel(chunk, weights, first ? carry : nullptr, work.mean + lane);
+      if (work.mean)
+        mix_panel<kBlock, V>(chunk, weights, first ? carry : nullptr, work.mean + lane);
+    };
+    for (int lane = 0; lane < count; lane += kPanel) {  // a few queries need no whole panel
+      count - lane > kLanes ? panel.operator()<kPanelVectors>(lane) : panel.operator()<1>(lane);
     }
     if (work.tops)
       __builtin_memcpy(work.tops + first / kKeyChunk * kBlock, norm.top, sizeof norm.top);
