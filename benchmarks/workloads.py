@@ -85,6 +85,7 @@ def propagate_intents(device="cpu", intents=4, width=8, data=GOWALLA):
     inputs = variables(device, (graph.shape[0], intents, width), (graph.num_edges, intents))
     ours = timed(functools.partial(disen_ops.propagate, graph), inputs)
     calls = {OURS: ours, **experts("propagate", ours, device)}
+    calls[expert.BARE] = timed(expert.bare_intents(graph), inputs)
     name = f"propagate per intent, K {intents}, d {width}{_on(data)}"
     streamed = 5 * inputs[0].nbytes + 3 * inputs[1].nbytes + 12 * graph.num_edges
     return Workload(name, calls, 2, None, device, streamed)
@@ -156,6 +157,7 @@ def masked_propagate(device="cpu", dim=32, data=GOWALLA, slow_rivals="compiled")
     graph = adjacency(device, data)
     inputs = variables(device, *[(graph.shape[0], dim)] * 2)
     calls = contenders("masked_propagate", inputs, graph=graph, slow_rivals=slow_rivals)
+    calls[expert.BARE] = timed(expert.bare_masked(graph), inputs)
     streamed = 8 * inputs[0].nbytes + 16 * graph.num_edges
     return Workload(f"masked_propagate, D {dim}{_on(data)}", calls, 2.5, None, device, streamed)
 

@@ -16,7 +16,7 @@ from disen_ops.backends.torch import blocks, dense, sparse
 from disen_ops.backends.torch.csr import Csr
 from disen_ops.ops import intent_attention
 
-EXPERT, CORNERS = "expert torch", "torch cutting corners"
+EXPERT, CORNERS, BARE = "expert torch", "torch cutting corners", "bare torch"
 _ALL = dict.fromkeys(kernels, "torch")
 
 
@@ -82,6 +82,64 @@ def bare_products(graph):
         "embedding_bag": functools.partial(_Linear.apply, *bags),
         "torch CSR": functools.partial(_Linear.apply, *matrices),
     }
+
+
+class _Intents(Function):
+    """`propagate` with a weighting for each intent, whose tables are turned over only once."""
+
+    @staticmethod
+    def forward(ctx, sides, order, x, weight):
+        ctx.sides, ctx.order = sides, order
+        ctx.x, ctx.weight = x.detach().transpose(0, 1).contiguous(), weight.detach().T.contiguous()
+        return torch.stack([sides[0].product(*p) for p in zip(ctx.weight, ctx.x, strict=True)], 1)
+
+    @staticmethod
+    def backward(ctx, grad):
+        (csr, transposed), grad = ctx.sides, grad.transpose(0, 1).contiguous()
+        weights = (weight.index_select(0, ctx.order) for weight in ctx.weight)
+        grad_x = [transposed.product(*pair) for pair in zip(weights, grad, strict=True)]
+        return None, None, torch.stack(grad_x, 1), csr.dots(grad, ctx.x).T
+
+
+def bare_intents(graph):
+    sides = [Csr(side.offsets, side.cols) for side in (graph, graph.T)]
+    return functools.partial(_Intents.apply, sides, graph.t_order)
+
+
+class _Masked(Function):
+    """`masked_propagate` for a symmetric pattern only, and with no care for a mask of 0."""
+
+    @staticmethod
+    def forward(ctx, graph, csr, dots, keys, x):
+        inverse = keys.norm(dim=1, keepdim=True).clamp_(min=1e-12).reciprocal_()
+        units, x = keys * inverse, x.detach()
+        mask = dots(units, units).add_(1).mul_(0.5)
+        total = torch.segment_reduce(mask, "sum", offsets=graph.offsets, unsafe=True)
+        scale = total.clamp_(min=1e-6).reciprocal_()[:, None]
+        out = csr.product(mask, x).mul_(scale)
+        ctx.prepared = graph.t_order, csr, dots
+        ctx.save_for_backward(units, inverse, mask, scale, x, out)
+        return out
+
+    @staticmethod
+    def backward(ctx, grad):
+        (order, csr, dots), (units, inverse, mask, scale, x, out) = ctx.prepared, ctx.saved_tensors
+        grad = grad * scale
+        pull = dots(grad, x).sub_(torch.linalg.vecdot(grad, out).index_select(0, csr.heads))
+        grad_units = csr.product(pull.add_(pull.index_select(0, order)), units)
+        radial = torch.linalg.vecdot(grad_units, units)[:, None]
+        grad_keys = grad_units.addcmul_(units, radial, value=-1).mul_(inverse / 2)
+        return None, None, None, grad_keys, csr.product(mask, grad)
+
+
+def bare_masked(graph):
+    csr = Csr(graph.offsets, graph.cols)
+    pattern = csr.matrix(graph.weight, graph.shape[1])
+
+    def dots(own, other):
+        return torch.sparse.sampled_addmm(pattern, own, other.T, beta=0).values()
+
+    return functools.partial(_Masked.apply, graph, csr, dots)
 
 
 def bare_topk(queries, items, k):
