@@ -120,7 +120,7 @@ _sum = registry.forward_pass(
     save=lambda ctx, inputs, output: ctx.save_for_backward(*inputs[1:]),
     gradients=lambda ctx, grad: (_sum_backward(ctx, grad, *ctx.saved_tensors),),
 )
-_sum_backward = registry.backward_pass(
+_sum_backward: registry.Function = registry.backward_pass(
     edges.edge_sum_backward,
     fake=lambda grad, _, cols: grad.new_empty((cols.shape[0], *grad.shape[1:])),
 )
@@ -130,7 +130,9 @@ _softmax = registry.forward_pass(
     save=_save_inputs,
     gradients=lambda ctx, grad: (_softmax_backward(ctx, grad, *ctx.saved_tensors),),
 )
-_softmax_backward = registry.backward_pass(edges.edge_softmax_backward, _like_first)
+_softmax_backward: registry.Function = registry.backward_pass(
+    edges.edge_softmax_backward, _like_first
+)
 _routing = registry.forward_pass(
     edges.routing_weights,
     fake=lambda logits, offsets, *_: (
@@ -140,4 +142,6 @@ _routing = registry.forward_pass(
     save=lambda ctx, inputs, output: ctx.save_for_backward(inputs[0], *output, *inputs[1:]),
     gradients=lambda ctx, grad: (_routing_backward(ctx, grad, *ctx.saved_tensors),),
 )
-_routing_backward = registry.backward_pass(edges.routing_weights_backward, _like_first)
+_routing_backward: registry.Function = registry.backward_pass(
+    edges.routing_weights_backward, _like_first
+)

@@ -66,10 +66,9 @@ def info_nce(
     backend = choice.choose("info_nce", dtype, anchor, positive, negatives)
     if backend == "reference" or method == "moments":
         scale = reference.unit if backend == "reference" else unit
+        settings = temperature, reduction, method, count, exclude_positive
         return reference.info_nce_with(
-            scale if normalize else Tensor.clone,
-            *(anchor, positive, negatives),
-            *(temperature, reduction, method, count, exclude_positive),
+            scale if normalize else Tensor.clone, anchor, positive, negatives, *settings
         )
     loss: Tensor = _forward(
         backend,
