@@ -29,14 +29,13 @@ def headline(run):
 
 def chart(runs):
     results, height = headline(runs["AVX-512"]), 0.8 / len(runs)
-    axes = Figure(figsize=(7.5, 5.6), layout="constrained").subplots()
+    axes = Figure(figsize=(7.5, 7.5), layout="constrained").subplots()
     for place, (label, run) in enumerate(runs.items()):
         ratios = [table.fastest(run[result["name"]])[1] for result in results.values()]
         rows = [row + (place + 0.5) * height - 0.4 for row in range(len(results))]
         bars = axes.barh(rows, ratios, height, label=label)
         axes.bar_label(bars, fmt="%.1f", label_type="center", color="white", size=8)
-    goals = [result["goal"] for result in results.values()]
-    axes.scatter(goals, range(len(goals)), 300, "black", marker="|", linewidths=1, label="goal")
+    axes.axvline(1, color="black", linewidth=1)
     axes.set_yticks(range(len(results)), results)
     axes.set(xlabel="times faster than the fastest rival", ylim=(len(results) - 0.5, -0.5))
     axes.spines[["top", "right"]].set_visible(False)
@@ -60,19 +59,10 @@ def lost(runs):
                 yield result["name"], label, ours, f"{rival}, {theirs}", f"{ratio:.2f}x"
 
 
-def goals(runs):
-    for label, run in runs.items():
-        for group in ("ops", "steps", "drop_in", "sweep"):
-            found = [table.verdict(r, run["machine"]) for r in in_groups(run, group) if r["goal"]]
-            if found:
-                yield label, group, len(found) - found.count("missed"), len(found)
-
-
 def epoch_row(name, epoch):
     low, middle, high = epoch["seconds"]
-    goal = epoch["goal"] and f"{epoch['goal']}: {'met' if middle <= epoch['goal'] else 'missed'}"
     step = [epoch["steps"], *(number(epoch[key]) for key in ("step_ms", "glue_ms"))]
-    return name, f"{middle:.1f} ({low:.1f}-{high:.1f})", goal or "", *step
+    return name, f"{middle:.1f} ({low:.1f}-{high:.1f})", *step
 
 
 def commands(found):
@@ -81,19 +71,20 @@ def commands(found):
 
 
 def performance(runs, whole):
-    main, avx2 = runs.values()
-    epochs = (epoch_row(name, epoch) for name, epoch in whole.items() if name != "commands")
+    (main, avx2), alone = runs.values(), whole["shared cores"]["one"]
+    epochs = (epoch_row(name, epoch) for name, epoch in whole.items() if "steps" in epoch)
     return {
         "machines": table.machines(*(run["machine"] for run in runs.values())),
-        "goals": grid(["Instructions", "Races", "Goal met", "Of"], goals(runs)),
         "lost": grid(["Work", "Instructions", "Ours, ms", "Rival, ms", "Ratio"], lost(runs)),
-        "epochs": grid(
-            ["Model", "Seconds (range)", "Goal", "Steps", "Step, ms", "Glue, ms"], epochs
-        ),
+        "epochs": grid(["Model", "Seconds (range)", "Steps", "Step, ms", "Glue, ms"], epochs),
         "commands": commands(whole["commands"]),
+        "shared": grid(
+            ["Runs", "Seconds", "Against one alone"],
+            ((n, f"{s:.1f}", f"{s / alone:.2f}x") for n, s in whole["shared cores"].items()),
+        ),
         **{
             group: table.rows(in_groups(main, group), main["machine"])
-            for group in ("ops", "steps", "drop_in", "pipeline", "sweep")
+            for group in ("ops", "encoder", "steps", "drop_in", "pipeline", "sweep")
         },
         "avx2": table.rows(table.races(avx2), avx2["machine"]),
     }

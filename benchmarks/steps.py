@@ -8,9 +8,7 @@ from importlib.util import find_spec
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import disen_ops
 from disen_ops import backends
-from disen_ops.compat import torch_sparse as stand_in
 from disen_ops.models import DCCF, DCCFConfig, DisCo, DisCoConfig
 from disen_ops.training.trainer import Trainer, built
 
@@ -22,6 +20,9 @@ from .rivals.authors_dccf import PLAIN_TORCH_SPARSE, AuthorsDCCF
 PRODUCTS = {  # the operations of each pass's large matrix products, counted as in `workloads`
     "disen::info_nce": lambda out, anchor, *_: 6 * len(anchor) * anchor.numel(),
     "disen::intent_attention": lambda out, x, prototypes, *_: 14 * len(x) * prototypes.numel(),
+    "disen::masked_encoder": lambda out, users, items, prototypes, *rest: (
+        0 if prototypes is None else 7 * rest[5] * len(out[0]) * prototypes.numel()
+    ),
     "disen::intent_aggregate": lambda out, x, w, *_: 4 * len(out[0]) * w.numel(),
     "disen::intent_aggregate_backward": lambda out, grad, *rest: 8 * len(grad) * rest[3].numel(),
 }
@@ -100,31 +101,6 @@ def dccf_step(device="cpu", graph="lightgcn_gowalla", paper_style=True, **change
     if paper_style:
         others["paper style"] = _authors(AuthorsDCCF, setup, torch_sparse_or_plain()[0])
     return setup.race(f"DCCF step, paper preset, {graph}", **others)
-
-
-class WithOurMask(AuthorsDCCF):
-    def mask(self, keys, e):
-        return disen_ops.masked_propagate(self.graph, keys, e)
-
-
-class WithOurContrast(WithOurMask):
-    def contrast(self, anchor, view):
-        return disen_ops.info_nce(anchor, view, temperature=1.0)
-
-
-def migrated_step(device="cpu", graph="lightgcn_gowalla"):
-    setup = Setup(DCCF, graphs.split(graph), DCCFConfig.paper(), device)
-    real, name = torch_sparse_or_plain()
-    stages = {
-        OURS: (WithOurContrast, stand_in),
-        "import and mask": (WithOurMask, stand_in),
-        "import alone": (AuthorsDCCF, stand_in),
-        name: (AuthorsDCCF, real),
-    }
-    calls = {stage: _authors(kind, setup, sparse) for stage, (kind, sparse) in stages.items()}
-    return Workload(
-        "the authors' DCCF step, with import, mask and InfoNCE replaced", calls, None, device=device
-    )
 
 
 def disco_step(device="cpu", **changes):

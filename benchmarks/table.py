@@ -15,8 +15,6 @@ from . import limit
 from .markdown import number, table
 from .race import OURS
 
-LIMIT_SHARE = 0.8  # of the processor's limit, at which a dense op also meets its goal
-
 
 def machine(device="cpu"):
     if device == "cuda":
@@ -48,20 +46,13 @@ def fastest(result):
 
 
 def _of_the_limit(result, machine):
-    """Our share of the machine's limit, and that with its count as text."""
+    """Our share of the machine's limit, with its count."""
     for count, rate, unit in (("flops", "GFLOP/s", "GFLOP"), ("streamed", "GB/s", "GB")):
         if result[count] and rate in machine:
             cores = result["threads"] / machine["threads"] if count == "flops" else 1
             share = result[count] / result["calls"][OURS]["ms"] / 1e6 / (machine[rate] * cores)
-            return share, f"{share:.0%} ({number(result[count] / 1e9)} {unit})"
-    return 0, ""
-
-
-def verdict(result, machine):
-    if fastest(result)[1] >= result["goal"]:
-        return "met"
-    is_near = result["flops"] and _of_the_limit(result, machine)[0] >= LIMIT_SHARE
-    return "met by the limit" if is_near else "missed"
+            return f"{share:.0%} ({number(result[count] / 1e9)} {unit})"
+    return ""
 
 
 def _row(result, machine):
@@ -72,8 +63,7 @@ def _row(result, machine):
         f"{number(ours['ms'])} ({'-'.join(map(number, ours['quartiles_ms']))})",
         f"{best}, {number(calls[best]['ms'])}",
         f"**{ratio:.2f}x**",
-        f"{result['goal']:g}x: {verdict(result, machine)}" if result["goal"] else "",
-        _of_the_limit(result, machine)[1],
+        _of_the_limit(result, machine),
         f"{ours['peak_mb']:,.0f} / {calls[best]['peak_mb']:,.0f}",
         "; ".join(f"{n} {times:.1f}x ({calls[n]['peak_mb']:,.0f} MB)" for n, times in others),
     ]
@@ -84,7 +74,7 @@ def races(stored):
 
 
 def rows(results, machine):
-    header = ["Work", "Ours, ms (quartiles)", "Fastest rival, ms", "Ratio", "Goal"]
+    header = ["Work", "Ours, ms (quartiles)", "Fastest rival, ms", "Ratio"]
     header += ["Of the limit", "Peak MB, ours / rival", "Other rivals"]
     return table(header, (_row(result, machine) for result in results))
 

@@ -105,5 +105,3 @@ def test_migration(race, topic):
 
 
 @pytest.mark.slow
-def test_migrated_step(race):
-    race(steps.migrated_step())

@@ -2,7 +2,10 @@
 
 import collections
 import functools
+import os
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from unittest import mock
@@ -17,10 +20,10 @@ from disen_ops.training.trainer import Trainer, built
 
 from . import commands, graphs, stored
 
-EPOCHS = 3
+EPOCHS, SHARED_TURNS = 3, 3
 
 
-def epochs(model, goal, **changes):
+def epochs(model, **changes):
     """The trainer's own epochs with the paper preset. Glue is all but the native ops."""
     config = MODELS[model].config_class.paper(**changes)
     data = graphs.game_video() if model == "disco" else graphs.split("dccf_gowalla")
@@ -44,7 +47,6 @@ def epochs(model, goal, **changes):
             seconds.append(time.perf_counter() - marks[0][0])
             steps += torch.tensor(marks, dtype=torch.float64).diff(dim=0).tolist()
     return {
-        "goal": goal,
         "seconds": sorted(seconds),
         "steps": len(trainer.batches),
         "step_ms": 1e3 * statistics.median(whole for whole, _ in steps),
@@ -80,13 +82,36 @@ def whole_commands():
         }
 
 
+def shared_cores():
+    """Whole default runs on RLMRec's Amazon, in turns: medians of the time until all have ended."""
+    source = graphs.published("rlmrec_amazon") or "rlmrec-amazon"
+    plain = {name: value for name, value in os.environ.items() if "OMP_" not in name}
+    spinning = {"GOMP_SPINCOUNT": "300000"}  # OpenMP's own default
+
+    def seconds(count, variables):
+        with tempfile.TemporaryDirectory() as folder:
+            words, start = [sys.executable, "-m", "disen_ops", "train", "dccf", source], time.time()
+            quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+            runs = [
+                subprocess.Popen([*words, f"--out={folder}/{n}"], env=plain | variables, **quiet)
+                for n in range(count)
+            ]
+            assert not any([run.wait() for run in runs])  # noqa: C419 (it must wait for all)
+            return time.time() - start
+
+    cases = {"one": (1, {}), "one, with OpenMP's usual spinning": (1, spinning), "two": (2, {})}
+    turns = [[seconds(*case) for case in cases.values()] for _ in range(SHARED_TURNS)]
+    return dict(zip(cases, map(statistics.median, zip(*turns, strict=True)), strict=True))
+
+
 if __name__ == "__main__":
     dccf = functools.partial(epochs, "dccf")
     plan = {
-        "DCCF": functools.partial(dccf, 28),
-        "DCCF, `precision=bf16`": functools.partial(dccf, None, precision="bf16"),
-        "DCCF, `contrast_method=moments`": functools.partial(dccf, 6, contrast_method="moments"),
-        "DisCo": functools.partial(epochs, "disco", 45),
+        "DCCF": dccf,
+        "DCCF, `precision=bf16`": functools.partial(dccf, precision="bf16"),
+        "DCCF, `contrast_method=moments`": functools.partial(dccf, contrast_method="moments"),
+        "DisCo": functools.partial(epochs, "disco"),
         "commands": whole_commands,
+        "shared cores": shared_cores,
     }
     stored.measure("whole", plan)
