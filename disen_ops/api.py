@@ -59,7 +59,6 @@ def fit(
     from disen_ops.training.job import Job
     from disen_ops.training.plan import Request
 
-    request = Request((data, other), model, config, preset, seed, settings)
     shared = distributed.launched() and not alone
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
@@ -67,6 +66,7 @@ def fit(
             device = stack.enter_context(distributed.joined(str(device)))
             resume |= distributed.restarted() and out is not None
         job = Job(None if out is None else RunFolder(out), checked_device(device), shared=shared)
+        request = Request((data, other), model, config, preset, seed, settings, job.device)
         stack.enter_context(job.started(request, resume=resume, overwrite=overwrite))
         trained = job.train(callback)
         run = finished(job.plan, trained, job.device, compare=compare, refit=refit)

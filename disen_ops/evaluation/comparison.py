@@ -4,10 +4,11 @@ import dataclasses
 from typing import Any
 
 from disen_ops.data.problem import Problem
+from disen_ops.data.split import union
 from disen_ops.embeddings import Embeddings
-from disen_ops.evaluation.protocols import Judge, by_domain, judge_of
+from disen_ops.evaluation.protocols import Judge, by_domain, judge_of, some_users
 from disen_ops.evaluation.statistics import FEWEST_USERS
-from disen_ops.evaluation.tuning import of_users, sampled_users, tuned
+from disen_ops.evaluation.tuning import tuned
 from disen_ops.scoring.contenders import PERSONAL, Contenders
 from disen_ops.scoring.walk import WalkConfig
 
@@ -22,8 +23,11 @@ def judge_for(problem: Problem, seed: int, chosen: dict[str, Any]) -> Judge:
     """The judge of a problem's figures: of the same sample of users each time, if of a sample."""
     if most := chosen.get("judged_users"):
         split = problem.split
-        users = sampled_users(split.test.degrees() + split.valid.degrees() > 0, most, seed)
-        valid, test = of_users(split.valid, users), of_users(split.test, users)
+        users = some_users(union(split.valid, split.test), most, seed).degrees() > 0
+        valid, test = (
+            part.filtered(users.repeat_interleave(part.degrees()))
+            for part in (split.valid, split.test)
+        )
         split = dataclasses.replace(split, valid=valid, test=test)
         problem = dataclasses.replace(problem, split=split)
     return judge_of(problem, seed)

@@ -5,10 +5,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from disen_ops.evaluation.protocols import Judge
+from disen_ops.evaluation.protocols import Judge, some_users
 from disen_ops.evaluation.ranking import AllItemRanking
 from disen_ops.evaluation.statistics import FEWEST_USERS
 from disen_ops.graph import Graph
@@ -35,17 +32,6 @@ _BLEND: Ladders = {
     "walk_roots": (0, 1),
 }
 _MOST_PAIRS, _USERS = 2**29, (2048, 8192)
-
-
-def sampled_users(held_out: Tensor, most: int, seed: int) -> Tensor:
-    """A mask of at most so many of the users who are in the mask `held_out`."""
-    users = held_out.nonzero()[:, 0]
-    order = torch.randperm(len(users), generator=torch.Generator().manual_seed(seed))
-    return torch.zeros_like(held_out).index_fill_(0, users[order[:most]], True)
-
-
-def of_users(graph: Graph, users: Tensor) -> Graph:
-    return graph.filtered(users.repeat_interleave(graph.degrees()))
 
 
 def climbed(
@@ -78,9 +64,9 @@ def tuned(judge: Judge, scorers: Contenders) -> tuple[Settings, Walks]:
     config = dataclasses.asdict(WalkConfig(source_smoothing=smoothing, target_smoothing=smoothing))
     weights = USUAL_WEIGHTS
     most = min(max(_MOST_PAIRS // valid.shape[1], _USERS[0]), _USERS[1])
-    sample = sampled_users(valid.degrees() > 0, most, judge.seed)
-    if len(users := sample.nonzero()[:, 0]) >= FEWEST_USERS:
-        rate = _rating(judge, of_users(valid, sample))
+    sample = some_users(valid, most, judge.seed)
+    if len(users := sample.degrees().nonzero()[:, 0]) >= FEWEST_USERS:
+        rate = _rating(judge, sample)
 
         def walk_of(settings: Settings) -> Walk:
             return Walk(*walks.of_users(WalkConfig(**settings), users))
