@@ -14,7 +14,7 @@ from disen_ops.graph import Graph
 from disen_ops.models.base import Model, tables_of
 from disen_ops.reference import unit
 from disen_ops.results import Recommendations
-from disen_ops.scoring.contenders import PERSONAL, Contenders
+from disen_ops.scoring.contenders import PERSONAL, Contenders, Neighbours
 from disen_ops.scoring.mixture import ItemTable, Mixture
 from disen_ops.scoring.sparse import Sparse, strongest
 from disen_ops.serving import Audience, Route, numbers_of
@@ -131,11 +131,10 @@ class Side:
         elif problem.is_cold or name == "model":
             name = "model"
         else:  # with no term for popularity, which says nothing of likeness
-            walk = scorers.walk_from(self._history([item])[0])
-            weights = scorers.weights | {"popularity_weight": 0.0}
+            walk = scorers.walk_from(self._history([item])[0], name)
             spread = dataclasses.replace(scorer, scale=table.inverse_spread(scorer.queries))
             scorer = (
-                scorers.walk_alone(walk) if name == "walk" else scorers.blend(spread, walk, weights)
+                scorers.walk_alone(walk) if name == "walk" else scorers.blend(spread, walk, 0.0)
             )
         return self._listed(who, name, scorer, k, allowed, [item])
 
@@ -153,10 +152,7 @@ class Side:
             causes = scorers.stand_ins[had.to(users.device)] @ centred
             parts.append((max(lead, 1e-6), causes.cpu().clamp(min=0)))
         if name != "model":
-            walk, weights = scorers.walk_from(history), scorers.weights
-            walk = dataclasses.replace(
-                walk, weight=weights["walk_weight"], roots=weights["walk_roots"]
-            )
+            walk = scorers.walk_from(history, name)
             only = torch.zeros(walk.neighbours.columns, dtype=torch.float32).index_fill_(
                 0, torch.tensor(item), 1
             )
@@ -189,7 +185,7 @@ class Learned:
         selection: Sequence[dict[str, Any]] | None,
         name: str,
         device: torch.device,
-        neighbours: Sequence[Sparse | None] | None = None,
+        neighbours: Sequence[Neighbours | None] | None = None,
     ) -> Self:
         """From a model or its tables. With no `selection`, the model is served."""
         problems = problems_of(data, device)
@@ -211,7 +207,7 @@ class Learned:
         return [side.scorers.tables for side in self.sides]
 
     @property
-    def neighbours(self) -> list[Sparse | None]:
+    def neighbours(self) -> list[Neighbours | None]:
         """Those that are served, which runs of format 1 have none of."""
         scorers = [side.scorers for side in self.sides]
-        return [each.neighbours if "neighbours" in each.chosen else None for each in scorers]
+        return [(s.neighbours, s.focused) if "neighbours" in s.chosen else None for s in scorers]

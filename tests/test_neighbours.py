@@ -9,7 +9,7 @@ from disen_ops import Graph, backends, native, reference
 from disen_ops.data.problem import Problem
 from disen_ops.data.split import Split, numbered
 from disen_ops.scoring.mixture import ItemTable, Mixture, Walk
-from disen_ops.scoring.neighbours import Hop, Walks
+from disen_ops.scoring.neighbours import Focus, Hop, Walks
 from disen_ops.scoring.sparse import Sparse, strongest
 from disen_ops.scoring.walk import RandomWalk, WalkConfig
 
@@ -80,6 +80,15 @@ def test_all_neighbours_are_the_full_walk(is_cold):
     torch.testing.assert_close((theirs @ near * unseen)[users], expected[users])
 
 
+def test_the_focus_is_its_formula(monkeypatch):
+    monkeypatch.setattr("disen_ops.scoring.neighbours._BLOCK_ROWS", 16)
+    near = strongest(sparse(integers(40, 20, 0.5)), sparse(integers(20, 30, 0.5)), 9)
+    sources, items, weight = torch.randn(40, 5) / 3, torch.randn(30, 5) / 3, dense(near)
+    shift = (4 * sources @ items.T).exp() * (weight > 0)
+    expected = (weight / near.weight.log().mean().exp()) ** 2 * shift * ((weight > 0).sum(1) / shift.sum(1))[:, None]
+    torch.testing.assert_close(dense(Focus(near, sources, items)(2, 4)), expected.nan_to_num())
+
+
 def test_only_a_user_who_would_take_too_long_is_left_out(monkeypatch):
     matrix = torch.eye(3_000) + torch.eye(3_000).roll(1, 1)
     matrix[0] = 1
@@ -91,8 +100,8 @@ def test_only_a_user_who_would_take_too_long_is_left_out(monkeypatch):
 
 
 @pytest.mark.parametrize(("count", "items", "k"), [(1, 1, 3), (3, 47, 60), (101, 1_000, 20)])
-@pytest.mark.parametrize(("width", "roots"), [(0, 0), (5, 1), (129, 0), (128, None)])
-def test_ranks_a_mixture_as_its_formula_does(count, items, k, width, roots):
+@pytest.mark.parametrize(("width", "weight"), [(0, 1.0), (5, 0.0), (129, 3.0), (128, None)])
+def test_ranks_a_mixture_as_its_formula_does(count, items, k, width, weight):
     queries, table, scale = torch.randn(60, width), torch.randn(items, width), torch.rand(60) / 4
     histories, near = integers(60, 30, 0.5).sign(), integers(30, items, 0.3)
     bias, allowed, seen = torch.randn(items), torch.rand(items) < 0.8, integers(9, items, 0.9)
@@ -103,13 +112,13 @@ def test_ranks_a_mixture_as_its_formula_does(count, items, k, width, roots):
     )
     walk = (
         None
-        if roots is None
-        else Walk(Sparse.pattern(Graph.from_torch(histories)), sparse(near), 3.0, roots)
+        if weight is None
+        else Walk(Sparse.pattern(Graph.from_torch(histories)), sparse(near), weight)
     )
     scorer = Mixture(bias, queries, scale, ItemTable(table), walk)
     truth = ((queries * scale[:, None]) @ table.T + bias)[users]
     if walk:
-        truth += 3 * reference.unit(histories @ near)[users] ** 0.5**roots
+        truth += weight * reference.unit(histories @ near)[users]
     torch.testing.assert_close(scorer.scores(users), truth)
 
     scores, ids = scorer.restricted(allowed).best(users, k, Graph.from_torch(seen), order, rows)

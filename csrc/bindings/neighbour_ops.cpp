@@ -87,7 +87,7 @@ std::tuple<Tensor, Tensor> mixed_topk(Tensor users, Tensor queries, Tensor query
                                       Tensor packed, Tensor bias, Optional history_offsets,
                                       Optional history_cols, Optional near_offsets,
                                       Optional near_cols, Optional near_weight, double walk_weight,
-                                      int64_t roots, Tensor exclude_offsets, Tensor exclude_cols,
+                                      Tensor exclude_offsets, Tensor exclude_cols,
                                       Tensor exclude_rows, Optional order, int64_t k) {
   Call call("mixed_topk", users);
   call.require(users.is_cpu(), "the tensors must be on the CPU");
@@ -110,7 +110,7 @@ std::tuple<Tensor, Tensor> mixed_topk(Tensor users, Tensor queries, Tensor query
     call.selection(users, args.history.rows);
   }
   if (width) call.selection(users, sizes[0]);
-  args.walk_weight = walk_weight, args.roots = roots;
+  args.walk_weight = walk_weight;
   args.exclude = call.csr(exclude_offsets, exclude_cols, items);
   args.exclude_rows = call.input<int64_t>(exclude_rows, "exclude_rows", {count});
   for (int64_t i = 0; i < count; ++i) {
@@ -138,7 +138,7 @@ DISEN_OP(sparse_topk,
 DISEN_OP(mixed_topk,
          "(Tensor users, Tensor queries, Tensor query_scale, Tensor packed, Tensor bias, "
          "Tensor? history_offsets, Tensor? history_cols, Tensor? near_offsets, Tensor? near_cols, "
-         "Tensor? near_weight, float walk_weight, int roots, Tensor exclude_offsets, "
+         "Tensor? near_weight, float walk_weight, Tensor exclude_offsets, "
          "Tensor exclude_cols, Tensor exclude_rows, Tensor? order, int k) -> (Tensor, Tensor)")
 
 }  // namespace disen

@@ -67,14 +67,11 @@ void list_extras(const MixedTopkArgs& args, int64_t at, float* sums, uint64_t* m
     }
     marks[word] = 0;
   }
-  const float scale = 1 / __builtin_sqrtf(dot(out.values, out.values, size) + __FLT_MIN__);
+  const float scale =
+      args.walk_weight / __builtin_sqrtf(dot(out.values, out.values, size) + 1e-30f);
   for_vectors(size, [&](int64_t i, auto part) {
     const Vec sum = part.load(out.values + i);
-    Vec value = at_least(Vec{}, sum) * scale;
-    for (int64_t root = 0; root < args.roots; ++root) {
-      for (int lane = 0; lane < kLanes; ++lane) value[lane] = __builtin_sqrtf(value[lane]);
-    }
-    part.store(out.values + i, sum < 0 ? splat(-INFINITY) : value * args.walk_weight);
+    part.store(out.values + i, sum < 0 ? splat(-INFINITY) : sum * scale);
   });
   out.size = size, out.next = 0;
 }

@@ -26,7 +26,7 @@ struct SparseTopkArgs {
 constexpr int64_t kPackedItems = 48;
 
 // The k best items of some users, by query . item + bias + walk_weight * walk, where walk is the
-// sum of the history's neighbours, scaled to unit length and then put under `roots` square roots.
+// sum of the history's neighbours, scaled to unit length.
 // Ties go to the lower place. A score of -inf or NaN is never listed.
 struct MixedTopkArgs {
   int64_t count, items, width, k;
@@ -38,7 +38,6 @@ struct MixedTopkArgs {
   Csr history;               // null offsets for no walk
   Weighted neighbours;
   float walk_weight;
-  int64_t roots;
   Csr exclude;                   // its columns are places
   const int64_t* exclude_rows;   // [count]; -1 for none
   const int64_t *order, *place;  // the item at each place, and the inverse; null if they are one

@@ -8,9 +8,8 @@ from disen_ops.data.split import union
 from disen_ops.embeddings import Embeddings
 from disen_ops.evaluation.protocols import Judge, by_domain, judge_of, some_users
 from disen_ops.evaluation.statistics import FEWEST_USERS
-from disen_ops.evaluation.tuning import tuned
+from disen_ops.evaluation.tuning import tune
 from disen_ops.scoring.contenders import PERSONAL, Contenders
-from disen_ops.scoring.walk import WalkConfig
 
 Scored = dict[str, tuple[dict[str, float], dict[str, Any]]]
 """For each scorer: its metrics on one part of one problem, and their intervals."""
@@ -49,9 +48,7 @@ def validated(
         chosen["judged_users"] = most
     judge, scorers = judge_for(problem, seed, chosen), Contenders(problem, tables, chosen)
     if baselines:
-        settings, walks = tuned(judge_of(problem, seed), scorers)
-        chosen |= settings
-        scorers.neighbours = walks.neighbours(WalkConfig(**settings["walk"]))
+        tune(judge_of(problem, seed), scorers)
     if not has_valid:
         return scorers, {}
     figures = scored(judge, scorers, "valid", baselines=baselines)

@@ -28,7 +28,8 @@ def intervals(
     rows = torch.stack([v.cpu().double() for v in (torch.ones_like(owner), *values.values())], 1)
     totals = rows.new_zeros(groups, rows.shape[1]).index_add_(0, group, rows)
     picks = torch.randint(groups, (draws, groups), generator=generator)
-    resampled = torch.nn.functional.embedding_bag(picks, totals, mode="sum")
+    counts = totals.new_zeros(draws, groups).scatter_add_(1, picks, totals.new_ones(draws, groups))
+    resampled = counts @ totals
     bounds = (resampled[:, 1:] / resampled[:, :1]).quantile(rows.new_tensor([0.025, 0.975]), dim=0)
     # If every user has the same figure, up to 3 in `count` others might still differ.
     unseen = 3 / count

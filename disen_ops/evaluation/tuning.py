@@ -13,6 +13,7 @@ from disen_ops.scoring.contenders import USUAL_WEIGHTS, Contenders
 from disen_ops.scoring.mixture import Walk
 from disen_ops.scoring.neighbours import Walks, neighbour_count
 from disen_ops.scoring.scorer import Scorer
+from disen_ops.scoring.sparse import Sparse
 from disen_ops.scoring.walk import WalkConfig
 
 Settings = dict[str, Any]
@@ -26,16 +27,16 @@ _WITHIN: Ladders = {
 }
 _SMOOTHINGS = 0.0, 1.0, 4.0, 16.0, 64.0
 _ACROSS: Ladders = {"target_smoothing": _SMOOTHINGS, "source_smoothing": _SMOOTHINGS, **_WITHIN}
-_BLEND: Ladders = {
-    "walk_weight": (0.0, 0.5, 1.0, 2.0, 4.0, 6.0, 9.0, 14.0, 24.0, 48.0),
-    "popularity_weight": (-0.3, -0.15, 0.0, 0.15, 0.3, 0.5, 0.75, 1.0, 1.5),
-    "walk_roots": (0, 1),
+_MIX: Ladders = {
+    "walk_weight": (0.0, 1.0, 2.0, 3.5, 6.0, 9.0, 14.0, 22.0, 36.0, 60.0, 100.0),
+    "popularity_weight": (-0.5, -0.3, -0.15, 0.0, 0.15, 0.3, 0.5, 0.75, 1.0, 1.5),
 }
-_MOST_PAIRS, _USERS = 2**29, (2048, 8192)
+_FOCUS: Ladders = {"sharpness": (0.7, 1.0, 1.5, 2.0, 3.0), "likeness": (0.0, 2.0, 4.0, 8.0, 14.0)}
+_MOST_PAIRS, _USERS = 5 * 10**7, (4096, 8192)
 
 
 def climbed(
-    start: Settings, ladders: Ladders, quality: Callable[[Settings], float], rounds: int
+    start: Settings, stages: list[Ladders], quality: Callable[[Settings], float]
 ) -> Settings:
     """Moves each setting in turn along its values, for as long as that gains."""
 
@@ -44,37 +45,44 @@ def climbed(
         return quality(dict(zip(start, values, strict=True)))
 
     best = start
-    for name, values in [*ladders.items()] * rounds:
+    for name, values in [ladder for stage in stages for ladder in stage.items()]:
         for step in (1, -1):
             while 0 <= (place := values.index(best[name]) + step) < len(values):
-                if rated(*(tried := best | {name: values[place]}).values()) <= rated(
-                    *best.values()
-                ):
+                tried = best | {name: values[place]}
+                if rated(*best.values()) >= rated(*tried.values()):
                     break
                 best = tried
     return best
 
 
-def tuned(judge: Judge, scorers: Contenders) -> tuple[Settings, Walks]:
-    """What `Contenders` reads of a selection. With too few users to tell, the usual settings."""
-    problem, valid = judge.problem, judge.problem.split.valid
-    walks = Walks(problem, neighbour_count(problem))
-    ladders = _ACROSS if problem.is_cold else _WITHIN
-    smoothing = 4.0 * problem.is_cold
-    config = dataclasses.asdict(WalkConfig(source_smoothing=smoothing, target_smoothing=smoothing))
-    weights = USUAL_WEIGHTS
+def tune(judge: Judge, scorers: Contenders) -> None:
+    """Fills in the scorers' settings and neighbours. With too few users to tell, the usual ones."""
+    problem, valid, chosen = judge.problem, judge.problem.split.valid, scorers.chosen
     most = min(max(_MOST_PAIRS // valid.shape[1], _USERS[0]), _USERS[1])
     sample = some_users(valid, most, judge.seed)
-    if len(users := sample.degrees().nonzero()[:, 0]) >= FEWEST_USERS:
-        rate = _rating(judge, sample)
+    users, walks = sample.degrees().nonzero()[:, 0], Walks(problem, neighbour_count(problem))
+    smoothing = 4.0 * problem.is_cold
+    usual = WalkConfig(0.5, 0.5, 0.25, smoothing, smoothing)
+    chosen |= {"walk": dataclasses.asdict(usual), "neighbours": walks.k, **USUAL_WEIGHTS}
+    if len(users) < FEWEST_USERS:
+        return
+    rate = _rating(judge, sample)
 
-        def walk_of(settings: Settings) -> Walk:
-            return Walk(*walks.of_users(WalkConfig(**settings), users))
+    def alone(settings: Settings) -> float:
+        return rate(scorers.walk_alone(Walk(*walks.of_users(WalkConfig(**settings), users))))
 
-        config = climbed(config, ladders, lambda s: rate(scorers.walk_alone(walk_of(s))), 1)
-        model, walk = scorers.standardised(scorers.tables.factors()[0]), walk_of(config)
-        weights = climbed(weights, _BLEND, lambda each: rate(scorers.blend(model, walk, each)), 2)
-    return {"walk": config, "neighbours": walks.k, **weights}, walks
+    chosen["walk"] = climbed(chosen["walk"], [_ACROSS if problem.is_cold else _WITHIN], alone)
+    scorers.neighbours = walks.neighbours(WalkConfig(**chosen["walk"]))
+    focus, histories = scorers.focus(), Sparse.pattern(problem.source.train)
+    model = scorers.standardised(scorers.tables.factors()[0])
+
+    def blended(each: Settings) -> float:
+        walk = Walk(histories, focus(each["sharpness"], each["likeness"]), each["walk_weight"])
+        return rate(scorers.blend(model, walk, each["popularity_weight"]))
+
+    heard = _MIX | {"walk_weight": _MIX["walk_weight"][2:]}  # a silent walk cannot be focused
+    chosen |= climbed(USUAL_WEIGHTS, [heard, _FOCUS, _MIX], blended)
+    scorers.focused = focus(chosen["sharpness"], chosen["likeness"])
 
 
 def _rating(judge: Judge, held_out: Graph) -> Callable[[Scorer], float]:

@@ -10,14 +10,16 @@ from disen_ops.data.problem import Problem
 from disen_ops.embeddings import Embeddings
 from disen_ops.graph import Graph
 from disen_ops.ops.propagate import propagate
+from disen_ops.reference import unit
 from disen_ops.scoring.blend import Blend
 from disen_ops.scoring.mixture import ItemTable, Mixture, Walk
-from disen_ops.scoring.neighbours import Walks, neighbour_count
+from disen_ops.scoring.neighbours import Focus, Walks, neighbour_count
 from disen_ops.scoring.sparse import Sparse
 from disen_ops.scoring.walk import RandomWalk, WalkConfig
 
+Neighbours = tuple[Sparse, Sparse]
 PERSONAL = "model", "blend", "walk"
-USUAL_WEIGHTS = {"walk_weight": 2.0, "popularity_weight": 0.15, "walk_roots": 1}
+USUAL_WEIGHTS = {"walk_weight": 9.0, "popularity_weight": 0.15, "sharpness": 1.5, "likeness": 4.0}
 _TIE_BREAK = 1e-12  # where no walk ends, popular items come first
 
 
@@ -26,7 +28,7 @@ class Contenders:
 
     Args:
         chosen: the problem's entry of `selection` in metrics.json.
-        neighbours: those of `chosen`, if they are at hand.
+        stored: the walk's neighbours and the blend's, if they are at hand.
     """
 
     def __init__(
@@ -34,13 +36,13 @@ class Contenders:
         problem: Problem,
         tables: Embeddings,
         chosen: dict[str, Any],
-        neighbours: Sparse | None = None,
+        stored: Neighbours | None = None,
     ) -> None:
         self.problem, self.tables, self.chosen = problem, tables, chosen
         self.table = ItemTable(tables.items)
         self._scorers: dict[str, Mixture] = {}
-        if neighbours:
-            self.neighbours = neighbours
+        if stored:
+            self.neighbours, self.focused = stored
 
     @property
     def names(self) -> list[str]:
@@ -58,6 +60,15 @@ class Contenders:
     def neighbours(self) -> Sparse:
         count = self.chosen.get("neighbours") or neighbour_count(self.problem)
         return Walks(self.problem, count).neighbours(WalkConfig(**self.chosen["walk"]))
+
+    def focus(self) -> Focus:
+        items = unit(self.tables.items).cpu()
+        sources = unit(self.stand_ins).cpu() if self.problem.is_cold else items
+        return Focus(self.neighbours, sources, items)
+
+    @functools.cached_property
+    def focused(self) -> Sparse:
+        return self.focus()(self.weights["sharpness"], self.weights["likeness"])
 
     @functools.cached_property
     def counts(self) -> Tensor:
@@ -89,18 +100,21 @@ class Contenders:
             return Mixture.of_model(queries, self.table)
         if "neighbours" not in chosen:
             return self._of_format_1(name, queries, histories)
-        walk = self.walk_from(problem.source.train if histories is None else histories)
+        walk = self.walk_from(problem.source.train if histories is None else histories, name)
         if name == "walk":
             return self.walk_alone(walk)
-        return self.blend(self.standardised(queries), walk, chosen)
+        return self.blend(self.standardised(queries), walk, chosen["popularity_weight"])
 
     @property
     def weights(self) -> dict[str, Any]:
         """The blend's. Those of format 1 mean something else, and the usual ones stand in."""
         return self.chosen if "neighbours" in self.chosen else USUAL_WEIGHTS
 
-    def walk_from(self, histories: Graph) -> Walk:
-        return Walk(Sparse.pattern(histories), self.neighbours)
+    def walk_from(self, histories: Graph, name: str) -> Walk:
+        """As "walk" or "blend" takes it."""
+        if name == "walk":
+            return Walk(Sparse.pattern(histories), self.neighbours)
+        return Walk(Sparse.pattern(histories), self.focused, self.weights["walk_weight"])
 
     def walk_alone(self, walk: Walk) -> Mixture:
         return dataclasses.replace(Mixture.of_bias(_TIE_BREAK * self.counts.log1p()), walk=walk)
@@ -109,10 +123,8 @@ class Contenders:
         model = Mixture.of_model(queries, self.table)
         return dataclasses.replace(model, scale=self.table.inverse_spread(queries))
 
-    def blend(self, model: Mixture, walk: Walk, weights: dict[str, Any]) -> Mixture:
-        walk = dataclasses.replace(walk, weight=weights["walk_weight"], roots=weights["walk_roots"])
-        bias = weights["popularity_weight"] * self.counts.log1p()
-        return dataclasses.replace(model, bias=bias, walk=walk)
+    def blend(self, model: Mixture, walk: Walk, popularity_weight: float) -> Mixture:
+        return dataclasses.replace(model, bias=popularity_weight * self.counts.log1p(), walk=walk)
 
     def _of_format_1(self, name: str, queries: Tensor, histories: Graph | None) -> Mixture:
         histories = None if histories is None else histories.to(self.problem.device)

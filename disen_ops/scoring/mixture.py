@@ -46,12 +46,11 @@ class ItemTable:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Walk:
-    """The sum of a history's neighbours, at unit length, under `roots` square roots."""
+    """The sum of a history's neighbours, at a length of `weight`."""
 
     histories: Sparse
     neighbours: Sparse
     weight: float = 1.0
-    roots: int = 0
 
     def scores(self, users: Tensor) -> Tensor:
         histories, neighbours, device = self.histories, self.neighbours, users.device
@@ -59,7 +58,7 @@ class Walk:
         sums = strongest(theirs, neighbours, neighbours.columns)
         rows = edge_rows(sums.offsets).long()
         squares = sums.values.new_zeros(sums.rows).index_add_(0, rows, sums.values.square())
-        values = self.weight * (sums.values * squares.rsqrt()[rows]) ** 0.5**self.roots
+        values = sums.values * (self.weight * (squares + 1e-30).rsqrt())[rows]
         scores = torch.zeros(sums.rows, sums.columns, dtype=torch.float32, device=device)
         scores[rows.to(device), sums.cols.long().to(device)] = values.to(device)
         return scores
@@ -117,11 +116,17 @@ class Mixture:
         if self.dense or not (kernel := kernel_for("mixed_topk", self.bias)):
             return self._unfused(users.to(self.bias.device), k, exclude, order, rows)
         exclude.verify()
-        walked: tuple[object, ...] = None, None, None, None, None, 0.0, 0
+        walked: tuple[object, ...] = None, None, None, None, None, 0.0
         if walk := self.walk:
             history, near = walk.histories, walk.neighbours
-            walked = history.offsets, history.cols, near.offsets, near.cols, near.weight
-            walked += walk.weight, walk.roots
+            walked = (
+                history.offsets,
+                history.cols,
+                near.offsets,
+                near.cols,
+                near.weight,
+                walk.weight,
+            )
         model = self.queries, self.scale, self.table.packed, self.bias
         found: tuple[Tensor, Tensor] = kernel(
             users, *model, *walked, exclude.offsets, exclude.cols, rows, order, k

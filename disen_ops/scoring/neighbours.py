@@ -1,20 +1,25 @@
 """The item walk at any size: for each item, the few items where its walks most often end."""
 
+import dataclasses
 import functools
+import itertools
 
 import torch
 from torch import Tensor
 
 from disen_ops.data.problem import Problem
 from disen_ops.graph import Graph
+from disen_ops.graph.csr import edge_rows
+from disen_ops.ops.edges import edge_dot
 from disen_ops.scoring.sparse import Sparse, strongest
 from disen_ops.scoring.walk import WalkConfig
 
 WITHIN, ACROSS = 200, 500
 """How many neighbours an item keeps. A walk across domains is smoothed, and so spreads wider."""
 _SMOOTHING_NEIGHBOURS = 100
-_MOST_ENTRIES, _FEWEST_NEIGHBOURS = 2**27, 20  # an entry takes 8 bytes
+_MOST_ENTRIES, _FEWEST_NEIGHBOURS = 2**26, 20  # an entry takes 12 bytes
 _TERMS_AN_EDGE, _FREE_TERMS = 1000, 1e10
+_BLOCK_ROWS = 2**14
 
 
 def neighbour_count(problem: Problem) -> int:
@@ -99,3 +104,36 @@ class Walks:
         if config.target_smoothing:
             steps.append(self._round_trips[1].plus_identity(config.target_smoothing))
         return functools.reduce(functools.partial(strongest, k=k), steps, starts)
+
+
+class Focus:
+    """Neighbours as the blend weighs them.
+
+    A model is good at broad tastes, so what a walk adds to it is the few closest items: the next
+    volume, the same dish. A power sharpens the weights, and the model's likeness shifts them.
+
+    Args:
+        sources, items: a unit vector for each row and for each column of the neighbours.
+    """
+
+    def __init__(self, neighbours: Sparse, sources: Tensor, items: Tensor) -> None:
+        self.neighbours, offsets, cosines = neighbours, neighbours.offsets, []
+        for first, last in itertools.pairwise([*range(0, len(sources), _BLOCK_ROWS), len(sources)]):
+            cols = neighbours.cols[offsets[first] : offsets[last]]
+            rows, shape = edge_rows(offsets[first : last + 1]), (last - first, len(items))
+            graph, slots = Graph.with_slots(rows, cols, shape)
+            cosines.append(edge_dot(graph, sources[first:last], items).index_select(0, slots))
+        self.cosines, self.logs = torch.cat(cosines), neighbours.values.log()
+        self.logs -= self.logs.mean()  # so that no power leaves float32's range
+        self._last: tuple[tuple[float, float], Sparse] | None = None
+
+    def __call__(self, sharpness: float, likeness: float) -> Sparse:
+        """Each weight to the power `sharpness`, times exp(likeness * cosine) over its row's mean."""
+        if self._last is None or self._last[0] != (sharpness, likeness):
+            offsets, weight = self.neighbours.offsets, (likeness * self.cosines).exp_()
+            if len(weight):
+                means = torch.segment_reduce(weight, "mean", offsets=offsets)
+                weight /= means.repeat_interleave(offsets.diff())
+                weight *= (sharpness * self.logs).exp_()
+            self._last = (sharpness, likeness), dataclasses.replace(self.neighbours, weight=weight)
+        return self._last[1]

@@ -18,6 +18,7 @@ from disen_ops.data.problem import Data, domains_of
 from disen_ops.data.split import PARTS, CrossSplit, Split
 from disen_ops.embeddings import Embeddings
 from disen_ops.graph import Graph
+from disen_ops.scoring.contenders import Neighbours
 from disen_ops.scoring.sparse import Sparse
 from disen_ops.training import migrations, outputs
 from disen_ops.training.store import MANIFEST, RunError, Snapshot, Store, reading
@@ -107,9 +108,10 @@ class RunFolder(Store):
     def stage_tables(self, stem: str, tables: Sequence[Embeddings]) -> None:
         self.stage_tensors(f"{stem}.safetensors", _by_name(tables))
 
-    def stage_neighbours(self, neighbours: Sequence[Sparse | None]) -> None:
-        if all(neighbours):
-            self.stage_tensors(_NEIGHBOURS, _by_name(neighbours))
+    def stage_neighbours(self, neighbours: Sequence[Neighbours | None]) -> None:
+        if pairs := [pair for pair in neighbours if pair]:
+            blends = {f"{side}/blend_weight": blend.values for side, (_, blend) in enumerate(pairs)}
+            self.stage_tensors(_NEIGHBOURS, _by_name([walk for walk, _ in pairs]) | blends)
 
 
 def _by_name(sides: Sequence[object]) -> dict[str, Tensor]:
@@ -136,11 +138,13 @@ def read_tables(run: Snapshot, stem: str, device: torch.device) -> list[Embeddin
     ] or None
 
 
-def read_neighbours(run: Snapshot, data: Data) -> list[Sparse]:
+def read_neighbours(run: Snapshot, data: Data) -> list[Neighbours]:
     found, sizes = [], [len(domain.item_ids) for domain in domains_of(data)]
     for side, tensors in enumerate(_by_side(run, _NEIGHBOURS)):
-        found.append(neighbours := Sparse(**tensors, columns=sizes[side]))
-        if not neighbours.is_sound() or neighbours.rows != sizes[-1 - side]:
+        weights = [tensors.pop(name) for name in ("weight", "blend_weight")]
+        walk, blend = (Sparse(**tensors, weight=each, columns=sizes[side]) for each in weights)
+        found.append((walk, blend))
+        if not (walk.is_sound() and blend.is_sound()) or walk.rows != sizes[-1 - side]:
             raise RunError(f"{run.path / _NEIGHBOURS} does not fit the run's items")
     return found
 
