@@ -1,10 +1,13 @@
 """What surrounds the kernels: reading, building graphs, sampling and evaluation."""
 
+import dataclasses
+
 import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
 import torch
+import torch.nn.functional as F
 
 from disen_ops import Graph
 from disen_ops.data.loading import load_split
@@ -12,8 +15,11 @@ from disen_ops.data.options import DataOptions
 from disen_ops.data.sampling import NegativeSampler
 from disen_ops.embeddings import Embeddings
 from disen_ops.evaluation.ranking import AllItemRanking
+from disen_ops.scoring.mixture import Mixture, Walk
+from disen_ops.scoring.neighbours import WITHIN, Hop
 from disen_ops.scoring.scorer import best_items
-from disen_ops.scoring.walk import RandomWalk, WalkConfig
+from disen_ops.scoring.sparse import Sparse
+from disen_ops.scoring.walk import WalkConfig
 
 from . import graphs
 from .race import OURS, Workload
@@ -119,12 +125,14 @@ def test_evaluation(race, data):
 @each_size
 def test_walk(race, data):
     graph = graphs.interactions(data)
-    walk, users = RandomWalk(graph, graph, graph, WalkConfig()), torch.arange(288)
-    histories, first, second = (g.to_scipy() for g in (graph, walk.to_users.T, walk.to_items.T))
+    near, users = Hop(graph, graph).strongest(WalkConfig(), WITHIN), torch.arange(288)
+    nothing = Mixture.of_bias(torch.zeros(graph.shape[1]))
+    walk = dataclasses.replace(nothing, walk=Walk(Sparse.pattern(graph), near))
+    histories, matrix = graph.to_scipy(), near.to_scipy()
     seen = graph.select(users)
 
     def scores(block):
-        return torch.from_numpy((histories[block.numpy()] @ first @ second).toarray())
+        return F.normalize(torch.from_numpy((histories[block.numpy()] @ matrix).toarray()))
 
     calls = {
         OURS: lambda: best_items(walk, users, 40, seen)[:1],

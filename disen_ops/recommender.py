@@ -6,6 +6,7 @@ What only training or evaluation needs is imported where it is used, so that ser
 import contextlib
 import dataclasses
 import functools
+import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -361,10 +362,8 @@ class Recommender:
         """Else an update in place would drop one that was made meanwhile."""
         if self.path and self.path.resolve() == folder.path.resolve():
             with folder.opened() as files:
-                if (
-                    files.has("metrics.json")
-                    and run_folder.read_json(files, "metrics.json") != self.metrics
-                ):
+                stored = files.has("metrics.json") and run_folder.read_json(files, "metrics.json")
+                if stored and json.dumps(stored) != json.dumps(self.metrics):
                     raise RunError(
                         f"{folder.path} has changed since this run was loaded; load it again"
                     )

@@ -30,8 +30,8 @@ ODD = {
     "film1/intent1": "@x",
 }
 SMALL = {
-    "dccf": {"dim": 16, "intents": 8, "batch_size": 512, "learning_rate": 0.01},
-    "lightgcn": {"dim": 16, "batch_size": 512, "learning_rate": 0.02},
+    "dccf": {"preset": "rlmrec", "dim": 16, "intents": 8, "batch_size": 512, "learning_rate": 0.01},
+    "lightgcn": {"dim": 16},
     "disco": {
         "dim": 16,
         "batch_size": 256,

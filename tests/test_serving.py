@@ -192,9 +192,9 @@ def test_resuming_never_forgets_an_update(run, tmp_path):
         fit("dccf", out=folder, resume=True, epochs=9)
 
 
-def test_an_update_in_place_never_drops_another(run, tmp_path):
-    folder = shutil.copytree(run.path, tmp_path / "run")
-    first, second = disen_ops.load(folder), disen_ops.load(folder)
+def test_an_update_in_place_never_drops_another(tmp_path):
+    folder = tmp_path
+    first, second = disen_ops.fit(FILMS, out=folder, **QUICK), disen_ops.load(folder)
     first.update(RELEASE, folder, overwrite=True)
     with pytest.raises(RunError, match="has changed since this run was loaded"):
         second.update(ONLY_FILMS, folder, overwrite=True)
@@ -232,6 +232,24 @@ def test_an_update_of_two_domains_links_new_users(both):
     with pytest.raises(ValueError, match="say so with domain="):
         both.update(RELEASE)
     assert both.update(RELEASE, domain="data_a").similar("premiere").domain == "data_a"
+
+
+def test_an_unfinished_run_reports_but_is_not_updated(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        disen_ops.fit(FILMS, out=tmp_path, callback=lambda record: 1 / 0, **QUICK)
+    run = disen_ops.load(tmp_path)
+    assert "Its training has not finished" in render(run)
+    assert run.evaluate() == run.evaluate(using="model")
+    with pytest.raises(RunError, match="finish it with resume=True"):
+        run.update(RELEASE)
+
+
+def test_neighbours_that_point_outside_the_catalogue_are_refused(run, tmp_path):
+    broken = disen_ops.load(run.path)
+    broken.served.neighbours[0][0].cols[0] = 10**6
+    broken.save(tmp_path)
+    with pytest.raises(RunError, match="does not fit the run's items"):
+        disen_ops.load(tmp_path)
 
 
 def test_threads_share_a_run(run):

@@ -22,13 +22,13 @@ def demo() -> None:
     print(f"Each generated user likes two of {_INTENTS} intents. An item's id shows its own.")
 
     print("\nDCCF: films for known users")
-    trained = _train(films, epochs=12, batch_size=1024, learning_rate=5e-3, intents=32)
+    trained = _train(films, dim=32, intents=32)
     for user in range(3):
         _show(trained, user, taste[user].tolist())
 
     print("\nDisCo: books for users known only by their films, and the reverse")
     domains = cold_start_split(films, books, seed=0)
-    trained = _train(domains, epochs=6, batch_size=1024, dim=32, batches_per_epoch=25)
+    trained = _train(domains, dim=32)
     for user in domains.domains[1].test.degrees().nonzero()[:3, 0].tolist():
         _show(trained, user, taste[user].tolist())
 

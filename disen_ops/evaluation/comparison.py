@@ -7,6 +7,7 @@ from disen_ops.data.problem import Problem
 from disen_ops.data.split import union
 from disen_ops.embeddings import Embeddings
 from disen_ops.evaluation.protocols import Judge, by_domain, judge_of, some_users
+from disen_ops.evaluation.sampled import KEPT_ROWS
 from disen_ops.evaluation.statistics import FEWEST_USERS
 from disen_ops.evaluation.tuning import tune
 from disen_ops.scoring.contenders import PERSONAL, Contenders
@@ -16,6 +17,18 @@ Scored = dict[str, tuple[dict[str, float], dict[str, Any]]]
 
 MOST_PAIRS, ENOUGH_USERS = 2**32, 20_000
 """Past this many users times items, a sample of at least so many users is judged."""
+_ENOUGH_COLD_USERS = 1000
+
+
+def _sample_size(problem: Problem) -> int:
+    """How many users to judge; 0 for all."""
+    split = problem.split
+    users = int((split.valid.degrees() + split.test.degrees()).count_nonzero())
+    most = max(ENOUGH_USERS, MOST_PAIRS // len(split.item_ids))
+    if problem.is_cold:  # each row has negatives of its own, which should be drawn only once
+        rows = max(split.valid.num_edges, split.test.num_edges, 1)
+        most = min(most, max(_ENOUGH_COLD_USERS, int(0.9 * KEPT_ROWS * users / rows)))
+    return most if most < users else 0
 
 
 def judge_for(problem: Problem, seed: int, chosen: dict[str, Any]) -> Judge:
@@ -42,9 +55,7 @@ def validated(
 ) -> tuple[Contenders, Scored]:
     """The scorers with every choice made, and their figures on validation."""
     chosen: dict[str, Any] = {"domain": problem.name, "serves": "model"}
-    if len(problem.split.user_ids) > (
-        most := max(ENOUGH_USERS, MOST_PAIRS // len(problem.split.item_ids))
-    ):
+    if most := _sample_size(problem):
         chosen["judged_users"] = most
     judge, scorers = judge_for(problem, seed, chosen), Contenders(problem, tables, chosen)
     if baselines:

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from disen_ops.data.sampling import NegativeSampler
 from disen_ops.evaluation.ranking import discounts
 from disen_ops.graph import Graph
 from disen_ops.scoring.scorer import Scorer, user_batch
@@ -27,19 +26,22 @@ class SampledRanking:
         self.cutoffs, self.seed, self.count = cutoffs, seed, negatives
         self.users, self.items = held_out.edges()
         self.block = 4 * user_batch(max(held_out.shape[1], negatives), held_out.device)
-        self.sampler = NegativeSampler(held_out)
+        self.held_out = held_out.to("cpu")
         self._kept = list(self.draws()) if len(self.users) <= KEPT_ROWS else None
 
     def draws(self) -> Iterator[Tensor]:
         """Each block's negatives, with -1 where a user has too few; and then each row's luck."""
-        sampler, random = self.sampler, np.random.default_rng(self.seed)
+        random, items = np.random.default_rng(self.seed), self.held_out.shape[1]
+        offsets, cols = self.held_out.offsets.numpy(), self.held_out.cols.numpy()
         for users in self.users.split(self.block):
-            picks = np.full((len(users), self.count), sampler.items)  # none: too high
-            for row, unseen in zip(picks, sampler.unseen[users].tolist(), strict=True):
-                row[:unseen] = random.choice(
-                    unseen, min(unseen, self.count), replace=False, shuffle=False
-                )
-            yield sampler.nth_unseen(users[:, None], torch.from_numpy(picks).to(users)).int()
+            picks = np.full((len(users), self.count), -1, np.int32)
+            for row, user in zip(picks, users.tolist(), strict=True):
+                had = cols[offsets[user] : offsets[user + 1]]
+                unseen = items - len(had)
+                nth = random.choice(unseen, min(unseen, self.count), replace=False, shuffle=False)
+                # The n-th unseen item is n, plus the user's own items that come before it.
+                row[:unseen] = nth + (had - np.arange(len(had))).searchsorted(nth, "right")
+            yield torch.from_numpy(picks).to(users.device)
         yield torch.from_numpy(random.random(len(self.users))).to(self.users.device)
 
     @torch.no_grad()

@@ -17,10 +17,10 @@ from disen_ops.report.markup import row_of, table, tag
 _GROUPS = 4
 _SCORERS = {
     "model": ("the model", "patterns of taste, learned from everyone's histories"),
-    "walk": ("the item walk", "what else the people with the same items have had"),
+    "walk": ("the item walk", "what people who had the same items also had"),
     "blend": (
         "the blend",
-        "a learned model, with what else the people with the same items have had",
+        "a learned model of taste, joined with what people who had the same items also had",
     ),
     "popularity": ("popular items", "the same list for everyone"),
     "overlap_popularity": ("items popular in both", "one list, from the users of both domains"),
@@ -28,6 +28,12 @@ _SCORERS = {
 _CRITERIA = {
     "recall@20": "its top 20 held {} of a user's hidden items, on average",
     "hr@10": "it put a hidden item in the top 10 of 1,000 candidates {} of the time",
+}
+_NDCG = "NDCG also rewards finding them near the top; 1 is perfect."
+_GLOSSARY = {
+    "recall@20": f"Recall@k is the share of a user's hidden items among the first k. {_NDCG}",
+    "hr@10": f"HR@10 is the share of hidden items that make the top 10 of 1,000. {_NDCG} all_items"
+    " ranks the whole catalogue, and no_twins leaves out products that both domains list.",
 }
 
 
@@ -86,6 +92,7 @@ class Quality:
             for n, row in self.figures.items()
         )
         yield table([self.part, *self.figures["model"]], rows, [*self.figures].index(self.serves))
+        yield tag("small", _GLOSSARY[self.criterion])
 
     def _bounds(self, scorer: str) -> Any:
         """As metrics.json has them, if it does."""
