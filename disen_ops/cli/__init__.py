@@ -7,7 +7,7 @@ from typing import Any
 import typer
 
 from disen_ops import startup
-from disen_ops.cli import demo, doctor, runs, train
+from disen_ops.cli import demo, doctor, runs, train, tune
 
 app = typer.Typer(
     help="Fast disentangled graph recommenders: DCCF and DisCo. Add --debug for tracebacks.",
@@ -19,6 +19,7 @@ app = typer.Typer(
 for command in (
     demo.demo,
     train.train,
+    tune.tune,
     train.data,
     runs.recommend,
     runs.similar,
