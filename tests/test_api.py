@@ -31,12 +31,12 @@ ODD = {
 }
 SMALL = {
     "dccf": {"preset": "rlmrec", "dim": 16, "intents": 8, "batch_size": 512, "learning_rate": 0.01},
-    "lightgcn": {"dim": 16, "popularity_weight": 0.01},
+    "lightgcn": {"dim": 16, "popularity_weight": 0.01},  # not chosen after the epochs
     "disco": {
+        "preset": "sampled",
         "dim": 16,
         "batch_size": 256,
         "contrast_users": 64,
-        "popularity_weight": 0.01,  # else it is chosen after the epochs, and changes their figures
         "cold_share": 0.5,  # enough held-out rows to tell a model from popularity
         "learning_rate": 0.01,
         "batches_per_epoch": 15,
