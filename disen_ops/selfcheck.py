@@ -142,6 +142,11 @@ def variants(op: str) -> list[Arguments]:
     return changes.get(op, [])
 
 
+def smooth(op: str) -> Arguments:
+    """Changes to an op's small sample after which no rounding can flip a rectifier."""
+    return {"negative_slope": 1.0} if op == "intent_aggregate" else {}
+
+
 def _normal(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
     return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
 

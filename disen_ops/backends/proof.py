@@ -128,9 +128,11 @@ def _verdict(
     error = torch.tensor(gaps).max().item()  # which keeps a NaN
     cast = torch.autocast(device.type, torch.float16 if device.type == "cuda" else None)(ours)
     runs = [selfcheck.repeatable(function, large) for function in (ours, theirs)]
+    smooth = selfcheck.smooth(op)
+    rounded = selfcheck.outcome(cast, calls[0] | smooth)
     # A rounding may flip a rectifier or swap two ranks, so these compare the floats by their norms.
     rough = (
-        selfcheck.norm_gap(selfcheck.outcome(cast, calls[0]), truths[0]),
+        selfcheck.norm_gap(rounded, selfcheck.truth(op, small | smooth)),
         selfcheck.norm_gap(runs[0](), runs[1]()),
     )
     if not error < tolerance():
