@@ -137,14 +137,29 @@ float* dense_backward(Context& context, const IntentAggregateBackwardArgs& args,
           store(grad_rows + i * padded + at, load(grad_slabs.at(i, at)));
         }
       }
+      // The products wait on no memory, so they fetch: this block's results, and the next block.
+      const int64_t next = smaller(first + kRows, end - 1);
+      const float* next_x = args.rows.ids ? args.message : args.x;
       slab_product(shape.inputs, count, {inputs, 1, stride}, grad_slabs,
                    [=](int64_t input, int64_t output, Vec value) DISEN_LAMBDA {
+                     const int64_t at = input * padded + output;
+                     if (at < count * width) {
+                       __builtin_prefetch(grad_message + first * width + at, 1, 2);
+                       __builtin_prefetch(grad_own + first * width + at, 1, 2);
+                     }
                      float* to = sum + input * padded + output;
                      store(to, load(to) + value);
                    });
       slab_product(count, outputs, {grad_rows, padded, 1}, weights,
-                   [=](int64_t i, int64_t input, Vec value)
-                       DISEN_LAMBDA { store(inputs + i * stride + input, value); });
+                   [=, &args](int64_t i, int64_t input, Vec value) DISEN_LAMBDA {
+                     store(inputs + i * stride + input, value);
+                     if (input < shape.half) {
+                       __builtin_prefetch(args.message + (next + i) * width + input, 0, 2);
+                       __builtin_prefetch(args.grad + (next + i) * outputs + input, 0, 2);
+                     } else {
+                       __builtin_prefetch(next_x + (next + i) * width + input - shape.half, 0, 2);
+                     }
+                   });
       for (int64_t row = first; row < first + count; ++row) {
         const float *own = args.x + row_at(args.rows, row) * width, *m = args.message + row * width;
         const float* grad_inputs = inputs + (row - first) * stride;
