@@ -3,9 +3,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from disen_ops import Graph, backends
+from disen_ops import Graph, backends, native
 from disen_ops.ops.masked_encoder import masked_encoder
 
+from .conftest import on_backend
 from .parity import EPSILON, batches, hub_graph, patterns, random_graph, seeds, widths
 
 ABLATIONS = [
@@ -71,6 +72,21 @@ def test_parity(device, seed, pattern, users, items, width, layers, ablation):
 def test_hubs_loops_and_edges_within_a_side(device, threads, symmetric, users):
     rows = torch.tensor([0, 700, 12_999, 5, 700])
     assert_parity(hub_graph(symmetric), leaves(users, 13_000 - users, 9), device, rows=rows)
+
+
+@pytest.mark.parametrize("isa", native.library.available_isas())
+@pytest.mark.parametrize("width", [64, 128, 192])
+def test_autocast_reads_neighbours_in_bfloat16(isa, width):
+    graph = Graph.from_torch((torch.rand(150, 130) < 0.5).float()).bipartite().normalized()
+    inputs = graph, leaves(150, 130, width), 2, torch.tensor([7, 200])
+    with on_backend(isa):
+        exact = outcome(*inputs)
+        with torch.autocast("cpu", torch.bfloat16):
+            rough = outcome(*inputs)
+    assert not torch.equal(rough["total"], exact["total"])
+    for name, value in exact.items():
+        assert rough[name].dtype == torch.float32
+        assert (rough[name] - value).norm() < 2**-7 * value.norm(), name
 
 
 def test_runs_repeat_exactly(threads):

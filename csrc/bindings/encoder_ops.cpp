@@ -28,7 +28,7 @@ void run_on_cpu(Call& call, const Args& args) {
 EncoderModel encoder_model(Call& call, const Tensor& users, const Tensor& items,
                            const Optional& prototypes, const Tensor& rows, const Tensor& offsets,
                            const Tensor& cols, const Tensor& order, int64_t layers, bool local_mask,
-                           bool intent_mask) {
+                           bool intent_mask, bool bf16) {
   call.require(users.is_cpu(), "the tensors must be on the CPU");
   const Pattern graph = call.pattern(offsets, cols, offsets, cols, order);
   const Shape first = call.shape(users, "users", 2);
@@ -48,7 +48,8 @@ EncoderModel encoder_model(Call& call, const Tensor& users, const Tensor& items,
           {local_mask, intent_mask},
           {first[0], second[0]},
           {call.input(users, "users", first), call.input(items, "items", second)},
-          {both, both + width * intents}};
+          {both, both + width * intents},
+          bf16};
 }
 
 struct EncoderShapes {
@@ -66,10 +67,11 @@ struct EncoderShapes {
 
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> masked_encoder(
     Tensor users, Tensor items, Optional prototypes, Tensor weight, Tensor rows, Tensor offsets,
-    Tensor cols, Tensor order, int64_t layers, bool local_mask, bool intent_mask, bool keep) {
+    Tensor cols, Tensor order, int64_t layers, bool local_mask, bool intent_mask, bool bf16,
+    bool keep) {
   Call call("masked_encoder", users);
   const EncoderModel model = encoder_model(call, users, items, prototypes, rows, offsets, cols,
-                                           order, layers, local_mask, intent_mask);
+                                           order, layers, local_mask, intent_mask, bf16);
   const int64_t slots = keep ? layers : 1;
   const EncoderShapes shapes(model, slots);
   const Tensor total = call.empty(shapes.table), views = call.empty(shapes.views);
@@ -85,13 +87,16 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> masked_encode
   return {total, views, inner, keys, mask, inverse_norm, mask_sum};
 }
 
-std::tuple<Tensor, Tensor> masked_encoder_backward(
-    Tensor grad, Tensor grad_views, Tensor inner, Tensor keys, Tensor mask, Tensor inverse_norm,
-    Tensor mask_sum, Tensor users, Tensor items, Optional prototypes, Tensor t_weight, Tensor rows,
-    Tensor offsets, Tensor cols, Tensor order, int64_t layers, bool local_mask, bool intent_mask) {
+std::tuple<Tensor, Tensor> masked_encoder_backward(Tensor grad, Tensor grad_views, Tensor inner,
+                                                   Tensor keys, Tensor mask, Tensor inverse_norm,
+                                                   Tensor mask_sum, Tensor users, Tensor items,
+                                                   Optional prototypes, Tensor t_weight,
+                                                   Tensor rows, Tensor offsets, Tensor cols,
+                                                   Tensor order, int64_t layers, bool local_mask,
+                                                   bool intent_mask, bool bf16) {
   Call call("masked_encoder_backward", users);
   const EncoderModel model = encoder_model(call, users, items, prototypes, rows, offsets, cols,
-                                           order, layers, local_mask, intent_mask);
+                                           order, layers, local_mask, intent_mask, bf16);
   const EncoderShapes shapes(model, layers);
   const Tensor grad_tables = call.empty(shapes.table);
   const Tensor grad_prototypes = call.empty({2, model.width, model.intents});
@@ -115,7 +120,7 @@ std::tuple<Tensor, Tensor> masked_encoder_backward(
 // The pattern must be symmetric, with `order` giving each edge's twin.
 #define DISEN_ENCODER                                                                            \
   "Tensor users, Tensor items, Tensor? prototypes, Tensor weight, Tensor rows, Tensor offsets, " \
-  "Tensor cols, Tensor order, int layers, bool local_mask, bool intent_mask"
+  "Tensor cols, Tensor order, int layers, bool local_mask, bool intent_mask, bool bf16"
 
 DISEN_OP(masked_encoder, "(" DISEN_ENCODER
                          ", bool keep) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)")

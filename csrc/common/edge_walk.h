@@ -9,10 +9,13 @@
 
 namespace disen::DISEN_BACKEND {
 
-// For at most kTaskEdges edges at a time. V and kPlain are as in Gather.
-template <int V, bool kPlain>
+// For at most kTaskEdges edges at a time. V and kPlain are as in Gather. With kHalved, a table has
+// each two vectors of a row in one, as the low and high bfloat16 halves of its lanes.
+template <int V, bool kPlain, bool kHalved = false>
 class EdgeWalk {
  public:
+  static constexpr bool kReadsHalves = kHalved;
+
   EdgeWalk(const Csr& graph, int64_t width)
       : graph_(graph),
         width_(width),
@@ -66,13 +69,15 @@ class EdgeWalk {
       const int32_t* ahead = cols_ahead(graph_, end, N * kLanes);
       for (int64_t edge = begin; edge < end; ++edge) {
         const int64_t col = graph_.cols[edge];
-        prefetch(table + column + ahead[edge] * width, N * kLanes);
+        prefetch(table + ((column + ahead[edge] * width) >> kHalved), N * kLanes >> kHalved);
+        const float* neighbour = table + ((column + col * width) >> kHalved);
         float scale = 0;
         if constexpr (kSums) scale = weight(edge, col);
         Vec products[2] = {};
         DISEN_UNROLL
         for (int v = 0; v < N; ++v) {
-          const Vec value = read(table + column + col * width, v);
+          Vec value = kHalved ? load(neighbour + v / 2 * kLanes) : read(neighbour, v);
+          if constexpr (kHalved) value = (Vec)(v % 2 ? (Bits)value >> 16 << 16 : (Bits)value << 16);
           if constexpr (kSums) sums[v] += scale * value;
           if constexpr (kDots)
             products[v % 2] = v < 2 ? mine[v] * value : products[v % 2] + mine[v] * value;

@@ -1,9 +1,11 @@
 // One layer's part of the encoder's state, for both passes.
 #pragma once
 
+#include "common/bf16.h"
 #include "common/edge_walk.h"
 #include "masked_encoder/masked_encoder.h"
 #include "masked_propagate/masked_propagate.h"
+#include "propagate/propagate_cpu.h"
 
 namespace disen::DISEN_BACKEND {
 
@@ -37,6 +39,58 @@ struct Layer {
   Float* keys[2];
   Both *mask, *inverse_norm, *mask_sum;
   int64_t users, width;
+};
+
+// Gathers from a table, or from a copy in bfloat16, which halves the traffic. Sums stay float32.
+class Neighbours {
+ public:
+  Neighbours(Context& context, const EncoderModel& model)
+      : context_(context), graph_(model.graph.forward), width_(model.width) {
+    // The copy costs as much as some edges a row.
+    const bool pays = width_ % 64 == 0 && graph_.edges >= kEdgesARow * graph_.rows;
+    if (model.bf16 && pays) halves_ = scratch<float>(context, graph_.rows * width_ / 2);
+  }
+
+  bool are_halved() const { return halves_; }
+
+  // body(walk, the table as that walk reads it)
+  template <class Body>
+  void of(const float* table, const Body& body) const {
+    if (!halves_) return with_walk(graph_, width_, [&](const auto walk) { body(walk, table); });
+    for_rows(context_, graph_.rows * width_ / (2 * kLanes), 2 * kLanes,
+             [=, to = halves_](int64_t pair) {
+               const float* low = table + 2 * pair * kLanes;
+               pair_up(low, low + kLanes, kLanes, kLanes, to + pair * kLanes);
+             });
+    if constexpr (kStrip > 64) {
+      if (width_ == 64) return body(EdgeWalk<4, true, true>(graph_, width_), halves_);
+      if (width_ % kStrip) return body(EdgeWalk<4, false, true>(graph_, width_), halves_);
+    }
+    body(EdgeWalk<kStripVectors, false, true>(graph_, width_), halves_);
+  }
+
+  // out = A @ table, with RowTasks::sum's `finish`. With halves, the two may be one array.
+  template <class Finish>
+  void product(const RowTasks& tasks, const float* weight, const float* table, float* out,
+               const Finish& finish) const {
+    if (!halves_) return multiply(tasks, {graph_, 1, width_, weight, table, out}, finish);
+    of(table, [&]<class Walk>(const Walk walk, const float* halves) {
+      if constexpr (Walk::kReadsHalves) {
+        auto piece = [=](int64_t, int64_t begin, int64_t end, float* into) DISEN_LAMBDA {
+          walk.sum(begin, end, halves, [=](int64_t edge, int64_t) { return weight[edge]; }, into);
+        };
+        tasks.sum(out, width_, piece, finish);
+      }
+    });
+  }
+
+ private:
+  static constexpr int64_t kEdgesARow = 16;
+
+  Context& context_;
+  const Csr graph_;
+  const int64_t width_;
+  float* halves_ = nullptr;
 };
 
 DISEN_INLINE Both scales_of(Both mask_sum) {

@@ -18,6 +18,7 @@ struct EncoderModel {
   int64_t sizes[2];            // of the users, who come first, and of the items
   const float* tables[2];      // [size, width]
   const float* prototypes[2];  // [width, intents]
+  bool bf16;                   // allows neighbours to be read in reduced precision
 };
 
 // What the backward pass needs. Without one, `slots` is 1 and each layer overwrites the last.

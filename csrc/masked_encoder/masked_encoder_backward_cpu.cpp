@@ -5,7 +5,6 @@
 // and z's goes back through A. The maths is in masked_propagate.h. Three tables hold it all.
 #include "intent_attention/intent_attention_cpu.h"
 #include "masked_encoder/layer_cpu.h"
-#include "propagate/propagate_cpu.h"
 
 namespace disen::DISEN_BACKEND {
 namespace {
@@ -20,6 +19,7 @@ class Gradients {
         width_(model_.width),
         view_(model_.rows.count * width_),
         tasks_(context, graph_, width_ * kStreamCost, width_ * kStreamCost),
+        neighbours_(context, model_),
         scale_((Both*)scratch<float>(context, 4 * graph_.rows)),
         offset_(scale_ + graph_.rows),
         both_ways_((Both*)scratch<float>(context, 2 * graph_.edges)),
@@ -40,7 +40,7 @@ class Gradients {
       spread(layer, g, own + kMasked * view_, (Both*)grad_keys, out);
       join_directions(layer, (Both*)grad_keys);
       pull_keys(layer, kLocal, g, own, grad_keys);
-      multiply(tasks_, {graph_, 1, width_, args_.transposed_weight, grad_keys, out, true});
+      add_through_graph(grad_keys, out);
       if (prototypes) pull_keys(layer, kIntent, g, own + view_, grad_keys);
       for (int side = 0; side < 2 && prototypes; ++side) {
         const int64_t start = side * model_.sizes[0] * width_;
@@ -88,13 +88,13 @@ class Gradients {
         part.store(out + at, part.load(out + at) + part.load(g + at) + part.load(args_.grad + at));
       });
     };
-    with_walk(graph_, width_, [&](const auto walk) {
+    neighbours_.of(g, [&](const auto walk, const float* table) {
       tasks_.sum(
           out, width_,
           [=, this, scale = scale_, mask = layer.mask](int64_t row, int64_t begin, int64_t end,
                                                        float* into) DISEN_LAMBDA {
             walk.sum_and_dots(
-                begin, end, g,
+                begin, end, table,
                 [=](int64_t edge, int64_t col) DISEN_LAMBDA {
                   return mask[edge][0] * scale[col][0] + mask[edge][1] * scale[col][1];
                 },
@@ -130,6 +130,16 @@ class Gradients {
       });
       arriving[edge] += Both{sum_lanes(dots[0]), sum_lanes(dots[1])} * scale_[col];
     }
+  }
+
+  // out += A^T @ grad_z, which may be overwritten.
+  void add_through_graph(float* grad_z, float* out) {
+    const float* weight = args_.transposed_weight;
+    if (!neighbours_.are_halved())
+      return multiply(tasks_, {graph_, 1, width_, weight, grad_z, out, true});
+    neighbours_.product(tasks_, weight, grad_z, grad_z, [&](int64_t first, int64_t last, int) {
+      add_row(out + first * width_, grad_z + first * width_, 1, (last - first) * width_);
+    });
   }
 
   // Adds each edge's dots to its twin's, and forms each row's t.
@@ -179,7 +189,7 @@ class Gradients {
     if (!model_.masks[kind]) return for_shares(context_, tasks_.workers(), graph_.rows, finish);
     const float *mask = (const float*)layer.mask + kind, *offset = (const float*)offset_ + kind;
     const float* dots = (const float*)both_ways_ + kind;
-    with_walk(graph_, width_, [&](const auto walk) {
+    neighbours_.of(keys, [&](const auto walk, const float* table) {
       tasks_.sum(
           out, width_,
           [=](int64_t row, int64_t begin, int64_t end, float* into) DISEN_LAMBDA {
@@ -187,7 +197,7 @@ class Gradients {
               const float gradient = dots[2 * edge] - mine - offset[2 * col];
               return cosine_gradient(mask[2 * edge], gradient) * inverse[2 * col];
             };
-            walk.sum(begin, end, keys, weight, into);
+            walk.sum(begin, end, table, weight, into);
           },
           finish);
     });
@@ -199,6 +209,7 @@ class Gradients {
   const Csr graph_;
   const int64_t width_, view_;
   const RowTasks tasks_;
+  const Neighbours neighbours_;
   Both *const scale_, *const offset_, *const both_ways_;
   int32_t* const place_;  // of each node among the selected rows, or -1
 };

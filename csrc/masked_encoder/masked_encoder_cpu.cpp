@@ -6,7 +6,6 @@
 #include "common/subgraph.h"
 #include "intent_attention/intent_attention_cpu.h"
 #include "masked_encoder/layer_cpu.h"
-#include "propagate/propagate_cpu.h"
 #include "unit/unit.h"
 
 namespace disen::DISEN_BACKEND {
@@ -35,6 +34,7 @@ class Encoder {
         width_(model_.width),
         to_users_(model_.sizes[0] <= model_.sizes[1]),
         tasks_(context, graph_, width_ * kStreamCost, width_ * kStreamCost),
+        neighbours_(context, model_),
         selected_(select_rows(context, graph_, model_.rows)) {}
 
   void run() {
@@ -69,26 +69,26 @@ class Encoder {
                          IntentAttentionArgs{model_.sizes[side], width_, model_.intents, e + start,
                                              model_.prototypes[side], layer.keys[kIntent] + start});
     }
-    multiply(tasks_, {graph_, 1, width_, args_.weight, e, layer.keys[kLocal]},
-             [&](int64_t first, int64_t last, int) {
-               for (int64_t row = first; row < last; ++row) {
-                 measure(kLocal, row);
-                 measure(kIntent, row);
-               }
-             });
+    neighbours_.product(tasks_, args_.weight, e, layer.keys[kLocal],
+                        [&](int64_t first, int64_t last, int) {
+                          for (int64_t row = first; row < last; ++row) {
+                            measure(kLocal, row);
+                            measure(kIntent, row);
+                          }
+                        });
   }
 
   void form_own_masks(const Layer<float>& layer, int kind) {
     const float *keys = layer.keys[kind], *inverse = (const float*)layer.inverse_norm + kind;
     float* mask = (float*)layer.mask + kind;
-    with_walk(graph_, width_, [&](const auto walk) {
+    neighbours_.of(keys, [&](const auto walk, const float* table) {
       tasks_.visit(
           [=, cols = graph_.cols, to_users = to_users_, width = width_](
               int64_t row, int64_t begin, int64_t end, int64_t) DISEN_LAMBDA {
             const OwnEdges own(cols, to_users, row, begin, end);
             if (own.first == own.last) return;
             const float mine = inverse[2 * row];
-            walk.dots(own.first, own.last, keys, keys + row * width,
+            walk.dots(own.first, own.last, table, keys + row * width,
                       [=](int64_t edge, int64_t col, float dot) DISEN_LAMBDA {
                         mask[2 * edge] = mask_of(dot * mine * inverse[2 * col]);
                       });
@@ -140,7 +140,7 @@ class Encoder {
         });
       }
     };
-    with_walk(graph_, width_, [&](const auto walk) {
+    neighbours_.of(e, [&](const auto walk, const float* table) {
       tasks_.sum(
           out, width_,
           [=, mask = layer.mask, mask_sum = layer.mask_sum](int64_t row, int64_t begin, int64_t end,
@@ -149,7 +149,7 @@ class Encoder {
             auto weight = [=](int64_t edge, int64_t) DISEN_LAMBDA {
               return mask[edge][0] * scale[0] + mask[edge][1] * scale[1];
             };
-            walk.sum(begin, end, e, weight, into);
+            walk.sum(begin, end, table, weight, into);
           },
           add_own_terms);
     });
@@ -187,6 +187,7 @@ class Encoder {
   const int64_t width_;
   const bool to_users_;
   const RowTasks tasks_;
+  const Neighbours neighbours_;
   const Subgraph selected_;
 };
 

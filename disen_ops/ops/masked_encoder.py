@@ -77,6 +77,8 @@ def masked_encoder(
         tables, prototypes = (users, items), (user_intent, item_intent)
         total, views = masked_encoder(graph, tables, prototypes, 2, rows=batch)
         contrast = sum(info_nce(layer["z"], layer["h_z"]) for layer in views)
+
+    Under bfloat16 autocast, that kernel reads neighbours in 16 bits where it is quicker.
     """
     intent_mask = intent_mask and bool(prototypes)
     if layers > 0 and (local_mask or intent_mask) and _has_kernel(graph, *tables, *prototypes):
@@ -129,7 +131,8 @@ def _fused(
     _check.is_graph("graph", graph, tables[0])
     ids = graph.offsets[:0] if rows is None else _check.rows(rows, tables[0])
     both = torch.stack(list(prototypes)) if prototypes else None
-    settings = layers, local_mask, intent_mask, registry.wants_grad(*tables, both)
+    bf16 = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
+    settings = layers, local_mask, intent_mask, bf16, registry.wants_grad(*tables, both)
     total, views = _Encoder.apply(*tables, both, graph, ids, *settings)  # type: ignore[no-untyped-call]
     if rows is None:
         return total, []
@@ -168,4 +171,4 @@ class _Encoder(torch.autograd.Function):
         tables, prototypes = _kernel("masked_encoder_backward")(
             *grads, *ctx.saved_tensors, *ctx.settings
         )
-        return *tables.split(ctx.sizes), prototypes if prototypes.numel() else None, *[None] * 6
+        return *tables.split(ctx.sizes), prototypes if prototypes.numel() else None, *[None] * 7
