@@ -102,6 +102,3 @@ def test_migration(race, topic):
             None,
         )
     )
-
-
-@pytest.mark.slow

@@ -53,7 +53,7 @@ _MODULES = "compat", "functional", "models", "nn"
 
 
 def __getattr__(name: str) -> Any:
-    """What brings DuckDB or the models with it, or few callers need, loads on first use."""
+    """What brings pyarrow or the models with it, or few callers need, loads on first use."""
     if name in _MODULES:
         return importlib.import_module(f"disen_ops.{name}")
     if name not in ("fit", "load"):
