@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from disen_ops.data.synthetic import planted_graph, tastes
 from disen_ops.models.base import adjacency
 from disen_ops.ops.masked_encoder import masked_encoder, masked_layers
 
@@ -12,8 +13,7 @@ from .race import OURS, Workload
 LAYERS, INTENTS, CONTRAST_ROWS = 2, 128, 1_024
 
 
-def encoder(width, data="lightgcn_gowalla"):
-    interactions = graphs.interactions(data)
+def encoder(width, interactions, *, bf16=False):
     graph = adjacency(interactions).graph
     torch.manual_seed(0)
     shapes = [(size, width) for size in interactions.shape] + [(width, INTENTS)] * 2
@@ -42,9 +42,20 @@ def encoder(width, data="lightgcn_gowalla"):
         return call
 
     calls = {OURS: passes(fused), "our separate ops": passes(composed)}
-    return Workload(f"DCCF's encoder, D {width}, {data}", calls, 2)
+    name = f"DCCF's encoder, D {width}, {interactions.num_edges:,} edges"
+    if not bf16:
+        return Workload(name, calls, 2)
+    calls = {OURS: torch.autocast("cpu", torch.bfloat16)(calls[OURS]), "our float32": calls[OURS]}
+    return Workload(f"{name}, autocast", calls, None, tolerance=0.01)
 
 
 @pytest.mark.parametrize("width", [64, 128])
 def test_encoder(race, width):
-    race(encoder(width), brief=True)
+    race(encoder(width, graphs.interactions("lightgcn_gowalla")), brief=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bf16", [False, True])
+def test_encoder_on_many_edges(race, bf16):
+    interactions = planted_graph(tastes(69_000, 16, 0), 27_000, 10_000_000, 16, 0, skew=1)
+    race(encoder(128, interactions, bf16=bf16), brief=True)
