@@ -64,15 +64,21 @@ inline const float* edge_values(Context& context, const Subgraph& part, const fl
   if (!part.source) return values;
   float* picked = scratch<float>(context, part.csr.edges * heads);
   const int32_t* source = part.source;
-  if (heads == 1) {
-    for_rows(context, part.csr.edges, 2,
-             [=](int64_t edge) { picked[edge] = values[source[edge]]; });
-  } else {
-    for_rows(context, part.csr.edges, heads, [=](int64_t edge) {
-      const float* from = values + source[edge] * heads;
-      for (int64_t head = 0; head < heads; ++head) picked[edge * heads + head] = from[head];
+  // A known size makes each copy one move, and the prefetch hides the scattered reads.
+  auto pick = [=, &context, last = part.csr.edges - 1]<int kHeads>() {
+    for_rows(context, last + 1, 2 * heads, [=](int64_t edge) {
+      const int64_t count = kHeads ? kHeads : heads;
+      if (kHeads != 1) __builtin_prefetch(values + source[smaller(edge + 64, last)] * count);
+      float* to = picked + edge * count;
+      const float* from = values + source[edge] * count;
+      if constexpr (kHeads) return void(__builtin_memcpy(to, from, kHeads * sizeof(float)));
+      scale_row(to, from, 1, count);
     });
-  }
+  };
+  heads == 1   ? pick.operator()<1>()
+  : heads == 2 ? pick.operator()<2>()
+  : heads == 4 ? pick.operator()<4>()
+               : pick.operator()<0>();
   return picked;
 }
 
