@@ -29,8 +29,8 @@ V1 = Path(__file__).with_name("stored_runs") / "v1_dccf"
 
 
 def fit(out, **changes):
-    settings = {"model": "lightgcn", "dim": 4, "epochs": 2, "compare": False} | changes
-    return disen_ops.fit(DATA, out=out, **settings)
+    settings = {"model": "lightgcn", "preset": "bpr", "dim": 4, "epochs": 2, "compare": False}
+    return disen_ops.fit(DATA, out=out, **settings | changes)
 
 
 def finished(run):

@@ -16,7 +16,7 @@ from disen_ops.scoring.walk import WalkConfig
 
 WITHIN, ACROSS = 200, 500
 """How many neighbours an item keeps. A walk across domains is smoothed, and so spreads wider."""
-_SMOOTHING_NEIGHBOURS = 100
+_SMOOTHING_NEIGHBOURS = 400
 _MOST_ENTRIES, _FEWEST_NEIGHBOURS = 2**26, 20  # an entry takes 12 bytes
 _TERMS_AN_EDGE, _FREE_TERMS = 1000, 1e10
 _BLOCK_ROWS = 2**14
@@ -76,7 +76,10 @@ class Walks:
             (self.problem.source.train, self.problem.domain.train),
             WalkConfig(0.5, 1, 0.5),
         )
-        return [Hop(graph, graph).strongest(even, _SMOOTHING_NEIGHBOURS) for graph in graphs]
+        return [
+            Hop(graph, graph).strongest(even, min(self.k, _SMOOTHING_NEIGHBOURS))
+            for graph in graphs
+        ]
 
     def neighbours(self, config: WalkConfig) -> Sparse:
         """[source items, items]"""
