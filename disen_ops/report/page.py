@@ -22,7 +22,8 @@ _TOP_ITEMS = 5
 def render(run: Recommender, titles: Mapping[str, str] | None = None) -> str:
     """`titles` are shown in place of items' ids."""
     titles, problems = titles or {}, run.problems
-    title = f"Recommendations for {' and '.join(problem.name for problem in problems)}"
+    data = " and ".join(problem.name for problem in problems)
+    title = f"Recommendations for {data}"
     qualities, body = [Quality(run, side) for side in range(len(problems))], [tag("h1", title)]
     whose = [f"{p.name}, for users known from {p.source.name}" for p in problems]
     for problem, heading, quality in zip(problems, whose, qualities, strict=True):
@@ -32,7 +33,7 @@ def render(run: Recommender, titles: Mapping[str, str] | None = None) -> str:
         body.append(tag("h2", "A closer look" + f": {problem.name}" * problem.is_cold))
         body += [*quality.groups(), *lists.coverage(run, side), *lists.samples(run, side, titles)]
     kind = run.model_class.__name__ if run.model_class else run.name
-    body += [tag("h2", f"How {kind} was trained"), *_data(run), *_curves(run)]
+    body += [tag("h2", f"The training: {kind} on {data}"), *_data(run), *_curves(run)]
     for side in range(len(problems)):
         body += _intents(run, side, titles)
     body += [tag("h3", "Settings"), table(["setting", "value"], run.description["config"].items())]
