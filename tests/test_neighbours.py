@@ -85,7 +85,11 @@ def test_the_focus_is_its_formula(monkeypatch):
     near = strongest(sparse(integers(40, 20, 0.5)), sparse(integers(20, 30, 0.5)), 9)
     sources, items, weight = torch.randn(40, 5) / 3, torch.randn(30, 5) / 3, dense(near)
     shift = (4 * sources @ items.T).exp() * (weight > 0)
-    expected = (weight / near.weight.log().mean().exp()) ** 2 * shift * ((weight > 0).sum(1) / shift.sum(1))[:, None]
+    expected = (
+        (weight / near.weight.log().mean().exp()) ** 2
+        * shift
+        * ((weight > 0).sum(1) / shift.sum(1))[:, None]
+    )
     torch.testing.assert_close(dense(Focus(near, sources, items)(2, 4)), expected.nan_to_num())
 
 

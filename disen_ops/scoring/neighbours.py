@@ -131,7 +131,7 @@ class Focus:
         self._last: tuple[tuple[float, float], Sparse] | None = None
 
     def __call__(self, sharpness: float, likeness: float) -> Sparse:
-        """Each weight to the power `sharpness`, times exp(likeness * cosine) over its row's mean."""
+        """Weights to the power `sharpness`, times exp(likeness * cosine) over its row's mean."""
         if self._last is None or self._last[0] != (sharpness, likeness):
             offsets, weight = self.neighbours.offsets, (likeness * self.cosines).exp_()
             if len(weight):
