@@ -16,7 +16,7 @@ _NAMES = (
     "domain",
     *(f.name for f in dataclasses.fields(DataOptions)),
 )
-_CHOICES = "latest|random|leave-one-out|time|table|lists|drop|keep"
+_CHOICES = "latest|random|leave-one-out|time|table|lists|drop|keep|yes|no|text|numbers"
 _FLAG = re.compile(rf"(?<!\S)--({'|'.join(_NAMES).replace('_', '-')})(?![\w-])(?: ({_CHOICES})\b)?")
 
 

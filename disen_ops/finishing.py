@@ -14,6 +14,7 @@ from disen_ops.evaluation.protocols import held_out_parts
 from disen_ops.learned import Learned, Side, checked_tables
 from disen_ops.models import Model
 from disen_ops.models.naming import short
+from disen_ops.nn import GraphHolder
 from disen_ops.recommender import Recommender
 from disen_ops.training import growing
 from disen_ops.training.continuing import continued
@@ -30,6 +31,14 @@ def _interactions(data: Data) -> int:
 def _having_learned(run: Recommender, data: Data, steps: int) -> tuple[Learned, Model]:
     model = continued(run.model, run.served.data, data, run.description["seed"], steps)
     return Learned.of(data, model, run.metrics["selection"], run.name, run.device), model
+
+
+def _release_graphs(run: Recommender) -> None:
+    """Of a run whose model is about to be succeeded. Two sets of graphs would be the job's peak."""
+    vars(run).pop("judges", None)
+    for module in run.model.modules():
+        if isinstance(module, GraphHolder):
+            del module.graph
 
 
 @torch.no_grad()
@@ -59,6 +68,7 @@ def finished(
 
     has_test, before_test = "test" in held_out_parts(run.problems), []
     if refit is not False and has_test and growing.has_borrowed_validation(data):
+        _release_graphs(run)
         served, model = _having_learned(run, growing.pooled(data, before_test := ["valid"]), steps)
         run = dataclasses.replace(run, served=served, _model=model)
     if has_test:
@@ -74,6 +84,7 @@ def finished(
         domains = domains_of(run.served.data)
         after_test = [p for p in ("valid", "test") if any(d.part(p).num_edges for d in domains)]
     if after_test:
+        _release_graphs(run)
         served, model = _having_learned(run, growing.pooled(run.served.data), steps)
         run = run.succeeded_by(served, model, {})
     run.metrics = gathered(selection, parts) | {

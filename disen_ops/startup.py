@@ -22,6 +22,7 @@ def is_command() -> bool:
 def prepare() -> None:
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", SPINS)
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # large tables fault in as huge pages
     if (quota := limits.cpu_quota()) < len(os.sched_getaffinity(0)):
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, math.floor(quota))))
     if "--debug" not in sys.argv:

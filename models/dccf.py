@@ -23,7 +23,7 @@ from disen_ops.randomness import generator
 from disen_ops.reference import Method, unit
 
 MOMENTS_ROWS, MOMENTS_TOLERANCE = 256, 0.25
-_DENSE = 40  # interactions a node, above which one layer already reaches far enough
+_LARGE = 2_000_000  # interactions, above which the default width gives way to time and memory
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,7 +52,8 @@ class DCCFConfig(RecipeConfig):
     contrast_masks: bool = True  # -AllAda
 
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {
-        "default": whole_graph.PRESET | {"intents": 64, "prototype_weight": 0.0},
+        "default": whole_graph.PRESET
+        | {"dim": 192, "layers": 1, "intents": 64, "learning_rate": 0.06, "prototype_weight": 0.0},
         "rlmrec": {},
         "paper": {
             "init": "normal",
@@ -117,9 +118,9 @@ class DCCF(Model, contained=True):
 
     @classmethod
     def fitted(cls, config: DCCFConfig, given: Collection[str], interactions: Graph) -> Any:
-        is_dense = interactions.num_edges > _DENSE * sum(interactions.shape)
-        if config.objective == "softmax" and is_dense and "layers" not in given:
-            config = dataclasses.replace(config, layers=1)
+        is_large = interactions.num_edges > _LARGE and config.objective == "softmax"
+        if is_large and "dim" not in given:
+            config = dataclasses.replace(config, dim=min(config.dim, whole_graph.PRESET["dim"]))
         return pilot.suited(config, given, interactions)
 
     def start(self, interactions: Graph) -> None:

@@ -70,7 +70,7 @@ class RecipeConfig(Config):
 
     def narrower(self) -> Self | None:
         is_free = self.objective == "softmax" and self.dim > 16
-        return dataclasses.replace(self, dim=self.dim // 2) if is_free else None
+        return dataclasses.replace(self, dim=max(self.dim // 2, 16)) if is_free else None
 
     def applies(self, name: str) -> bool:
         softmax_only = "score_temperature", "degree_power", "popularity_weight"

@@ -155,7 +155,7 @@ def test_demo(cli):
 
 
 def test_importing_loads_only_torch_and_the_ops():
-    heavy = "duckdb", "scipy", "typer", "rich", "torch._dynamo", "disen_ops.models", "models"
+    heavy = "pyarrow", "scipy", "typer", "rich", "torch._dynamo", "disen_ops.models", "models"
     loaded = f"[m for m in {heavy} if m in sys.modules]"
     code = f"import sys, disen_ops; print({loaded}, disen_ops.native.library.current_isa())"
     assert (

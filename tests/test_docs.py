@@ -33,6 +33,7 @@ def test_migration_keeps_results_and_gradients(topic):
         "docs/runs.md",
         "docs/extending.md",
         "docs/graph.md",
+        "docs/serving.md",
         "docs/backends.md",
         "docs/migration.md",
     ],

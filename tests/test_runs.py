@@ -225,7 +225,7 @@ def test_a_container_s_limits_are_seen(tmp_path, monkeypatch, membership, settin
     monkeypatch.setattr("sys.excepthook", None)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
     startup.prepare()
-    assert os.environ == {"OMP_NUM_THREADS": "1", "GOMP_SPINCOUNT": startup.SPINS}
+    assert (os.environ["OMP_NUM_THREADS"], os.environ["GOMP_SPINCOUNT"]) == ("1", startup.SPINS)
 
 
 def test_more_epochs_after_an_early_stop_need_more_patience(tmp_path):

@@ -64,10 +64,10 @@ def test_weights_count():
 
 
 def test_the_width_shrinks_to_fit_unless_it_is_given(monkeypatch):
-    room = DCCF.peak_bytes(DCCFConfig.preset(dim=32), DATA.train) / 0.79
+    room = DCCF.peak_bytes(DCCFConfig.preset(dim=48), DATA.train) / 0.79
     monkeypatch.setattr("disen_ops.limits.memory_bytes", lambda: room)
     request = plan.Request((DATA, None), None, None, None, 0, {})
-    assert plan.planned(request, {}).config.dim == 32
+    assert plan.planned(request, {}).config.dim == 48
     with pytest.raises(ValueError, match="training would need"):
         disen_ops.fit(DATA, dim=128)
 

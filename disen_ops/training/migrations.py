@@ -32,9 +32,10 @@ def upgraded(description: dict[str, Any], version: int) -> dict[str, Any]:
         description["config"] = (
             _LATER_SETTINGS.get(description["model"], {}) | description["config"]
         )
-        description["data_options"] = {"split": "random", "dislikes": "keep"} | description[
-            "data_options"
-        ]
+        options = {"split": "random", "dislikes": "keep"} | description["data_options"]
+        if options["split"] == "leave-one-out":  # it recorded shares that it did not apply
+            options = {name: value for name, value in options.items() if "_share" not in name}
+        description["data_options"] = options
         description["backends"] = {}
     return description
 
