@@ -246,7 +246,7 @@ GIVEN = {
         ("lists", "encoding min_user_interactions"),
         (
             "frame",
-            " ".join(set(GIVEN) - {"encoding", "sheet", "delimiter", "cold_share"}),
+            " ".join(sorted(set(GIVEN) - {"encoding", "sheet", "delimiter", "cold_share"})),
         ),
     ],
 )

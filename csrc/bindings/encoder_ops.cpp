@@ -1,29 +1,8 @@
 // torch.ops.disen: DCCF's encoder in one call. Its kernels are the CPU's alone.
-#include "bindings/backends.h"
-#include "bindings/call.h"
-#include "masked_encoder/masked_encoder.h"
+#include "bindings/cpu_only.h"
 
 namespace disen {
-
-#define DISEN_DECLARE_FOR(isa)                          \
-  namespace isa {                                       \
-  void run(Context&, const MaskedEncoderArgs&);         \
-  void run(Context&, const MaskedEncoderBackwardArgs&); \
-  }
-DISEN_DECLARE_FOR(baseline)
-DISEN_DECLARE_FOR(avx2)
-DISEN_DECLARE_FOR(avx512)
-
 namespace {
-
-template <class Args>
-void run_on_cpu(Call& call, const Args& args) {
-#ifdef __x86_64__
-  if (current_isa() == "avx512") return avx512::run(call, args);
-  if (current_isa() == "avx2") return avx2::run(call, args);
-#endif
-  baseline::run(call, args);
-}
 
 EncoderModel encoder_model(Call& call, const Tensor& users, const Tensor& items,
                            const Optional& prototypes, const Tensor& rows, const Tensor& offsets,

@@ -1,32 +1,10 @@
 // torch.ops.disen: the kernels that serving uses. They have no gradient and run on the CPU alone.
 #include <string.h>
 
-#include "bindings/backends.h"
-#include "bindings/call.h"
-#include "neighbours/neighbours.h"
+#include "bindings/cpu_only.h"
 
 namespace disen {
-
-#define DISEN_DECLARE(isa)                   \
-  namespace isa {                            \
-  void run(Context&, const SparseTopkArgs&); \
-  void run(Context&, const MixedTopkArgs&);  \
-  }
-DISEN_DECLARE(baseline)
-DISEN_DECLARE(avx2)
-DISEN_DECLARE(avx512)
-
 namespace {
-
-template <class Args>
-void run_on_cpu(Call& call, const Args& args) {
-#ifdef __x86_64__
-  const std::string isa = current_isa();
-  if (isa == "avx512") return avx512::run(call, args);
-  if (isa == "avx2") return avx2::run(call, args);
-#endif
-  baseline::run(call, args);
-}
 
 Weighted weighted(Call& call, const Tensor& offsets, const Tensor& cols, const Optional& weight,
                   int64_t columns) {

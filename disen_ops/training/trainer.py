@@ -189,7 +189,8 @@ class Trainer:
     def _require_finite(self, values: dict[str, Any]) -> None:
         if broken := [name for name, value in values.items() if not math.isfinite(value.item())]:
             raise Diverged(
-                f"training stopped in epoch {len(self.history) + 1}: {', '.join(broken)} became non-finite"
+                f"training stopped in epoch {len(self.history) + 1}: {', '.join(broken)} became"
+                " non-finite"
             )
 
     def keep_best(self) -> None:
