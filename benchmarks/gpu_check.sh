@@ -33,7 +33,7 @@ stage() { # name, time limit, command
 
 tests=(python -m pytest -v -p no:cacheprovider --tb=short)
 for name in guarantees cuda propagate masked_propagate intent_aggregate intent_attention info_nce \
-  affinity_walk intra_domain_loss inter_domain_loss topk unit dccf disco; do
+  affinity_walk intra_domain_loss inter_domain_loss topk unit softmax_loss edges dccf disco devices; do
   tests+=("tests/test_$name.py")
 done
 

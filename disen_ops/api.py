@@ -30,7 +30,7 @@ def fit(
     device: str | torch.device = "cpu",
     resume: bool = False,
     overwrite: bool = False,
-    compare: bool = True,
+    compare: bool | None = None,
     refit: bool | None = None,
     callback: "Callback | None" = None,
     alone: bool = False,
@@ -41,13 +41,14 @@ def fit(
     Args:
         data: a file, a folder of splits, a data set's name, a data frame or a scipy matrix.
         other: a second domain.
-        model: "dccf", "disco", "lightgcn", or a `Model` class of one's own. By default DCCF, or
-            DisCo for two domains.
+        model: "dccf", "disco", "lightgcn", "dgcf", or a `Model` class of one's own. By default
+            DCCF, or DisCo for two domains.
         config: the model's config, or a dictionary of changes to the preset.
         out: a run folder, saved after each epoch.
-        resume: continue the run in `out`. Only `epochs` and the patience may change.
+        resume: continue the run in `out`. What is not given is as it was, and of the settings
+            only `epochs` and the patience may change.
         overwrite: replace the run in `out`, once the new one has finished.
-        compare: without it, only the model is scored and served.
+        compare: if false, only the model is scored and served.
         refit: whether to go on to learn the held-out rows, once the metrics have been read. By
             default it does, unless the data came with a test part.
         callback: called with each epoch's record; see `Callback`.
@@ -64,12 +65,14 @@ def fit(
         stack.enter_context(torch.inference_mode(False))
         if shared:
             device = stack.enter_context(distributed.joined(str(device)))
-            resume |= distributed.restarted() and out is not None
+            if distributed.restarted() and out is not None:
+                resume |= overwrite or "metrics.json" not in RunFolder(out).manifest()
         job = Job(None if out is None else RunFolder(out), checked_device(device), shared=shared)
-        request = Request((data, other), model, config, preset, seed, settings, job.device)
+        ending = {"compare": compare, "refit": refit}
+        request = Request((data, other), model, config, preset, seed, settings, job.device, ending)
         stack.enter_context(job.started(request, resume=resume, overwrite=overwrite))
         trained = job.train(callback)
-        run = finished(job.plan, trained, job.device, compare=compare, refit=refit)
+        run = finished(job.plan, trained, job.device, **job.plan.description["ending"])
         if job.folder and job.out:
             run.stage_result(job.folder)
             job.commit()

@@ -1,6 +1,6 @@
 """The papers' models, as thin modules over the ops, and the base of one's own."""
 
-from disen_ops.data.batches import DomainBatch, DomainBatches, TripleBatches
+from disen_ops.data.batches import DomainBatch, DomainBatches, NodeBatches, TripleBatches
 from disen_ops.embeddings import Embeddings
 from disen_ops.models.base import Model, adjacency
 from disen_ops.models.config import Config, within
@@ -27,6 +27,7 @@ __all__ = [
     "LightGCN",
     "LightGCNConfig",
     "Model",
+    "NodeBatches",
     "TripleBatches",
     "adjacency",
     "within",

@@ -63,7 +63,7 @@ class Config:
         return cls(**cls.PRESETS[name or next(iter(cls.PRESETS))]).updated(changes)
 
     def applies(self, name: str) -> bool:
-        """Whether a setting has any effect beside the others. One that has none is refused."""
+        """Whether a setting, or `weight_column`, has any effect here. If not, it is refused."""
         return True
 
     def without_validation(self) -> Self | None:

@@ -31,6 +31,9 @@ class DGCFConfig(Config):
     independence_rows: int = within(128, 1)
     """How many of a batch's users, and of its items, that is measured on."""
 
+    def applies(self, name: str) -> bool:
+        return name != "weight_column"
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.dim % self.intents:

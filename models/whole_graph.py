@@ -73,7 +73,7 @@ class RecipeConfig(Config):
         return dataclasses.replace(self, dim=max(self.dim // 2, 16)) if is_free else None
 
     def applies(self, name: str) -> bool:
-        softmax_only = "score_temperature", "degree_power", "popularity_weight"
+        softmax_only = "score_temperature", "degree_power", "popularity_weight", "weight_column"
         return self.objective == "softmax" or name not in softmax_only
 
 

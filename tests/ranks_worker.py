@@ -111,12 +111,18 @@ def check_that_a_callback_gets_whole_results():
     torch.testing.assert_close(run.model.state_dict(), one.model.state_dict(), rtol=0, atol=1e-4)
 
 
+def check_that_routing_keeps_its_whole_graph():
+    run, one = (disen_ops.fit(FILMS, model="dgcf", dim=8, epochs=1, alone=a) for a in (False, True))
+    assert run.history[0]["loss"] == pytest.approx(one.history[0]["loss"], rel=1e-5)
+
+
 if __name__ == "__main__":
     with distributed.joined("cpu"):
         check_models()
         check_a_hub_that_leaves_ranks_no_rows()
         check_that_a_share_is_right_or_refuses()
         check_that_a_callback_gets_whole_results()
+        check_that_routing_keeps_its_whole_graph()
         try:
             distributed.require_agreement(settings=1, data=dist.get_rank() == 1)
         except ValueError as error:

@@ -16,6 +16,7 @@ import torch
 
 import disen_ops
 from disen_ops import limits, startup
+from disen_ops.models import DCCFConfig
 from disen_ops.results import Vectors
 from disen_ops.training.store import RunError
 
@@ -74,7 +75,10 @@ def test_the_old_run_is_whole_until_its_replacement_has_finished(run):
         fit(out=run, overwrite=True, seed=1, callback=interrupt)
     assert files(run).items() > before.items()
     epochs = []
-    assert_same_bits(fit(out=run, resume=True, callback=epochs.append), fit(seed=1))
+    with pytest.raises(RunError, match="unfinished replacement"):
+        fit(out=run, resume=True)
+    resumed = fit(out=run, overwrite=True, resume=True, seed=1, callback=epochs.append)
+    assert_same_bits(resumed, fit(seed=1))
     assert (len(epochs), files(run).keys()) == (1, before.keys())
 
 
@@ -111,7 +115,7 @@ def test_saving_in_place_and_extending_lose_nothing(run):
 )
 def test_an_edit_is_an_error(run, name):
     content = (run / name).read_bytes()
-    edited = content.replace(b'"layers": 2', b'"layers": 1')
+    edited = content.replace(b'"layers": 1', b'"layers": 2')
     (run / name).write_bytes(edited if name == "run.json" else content[:-8192] + bytes(8192))
     with pytest.raises(RunError, match=f"{name} is missing or damaged: it has changed"):
         disen_ops.load(run)
@@ -231,14 +235,36 @@ def test_a_container_s_limits_are_seen(tmp_path, monkeypatch, membership, settin
 def test_more_epochs_after_an_early_stop_need_more_patience(tmp_path):
     stuck = {"learning_rate": 0, "patience_steps": 0, "model": "lightgcn", "out": tmp_path}
     assert len(fit(**stuck, patience=1, epochs=9).history) == 2
-    with pytest.raises(RunError, match="more epochs need a higher patience too"):
-        fit(**stuck, resume=True, epochs=2000)
+    for epochs in (5, 2000):
+        with pytest.raises(RunError, match="more epochs need a higher patience too"):
+            fit(**stuck, resume=True, epochs=epochs)
     assert len(fit(**stuck, resume=True, epochs=2000, patience=3).history) == 4
+
+
+def test_a_replacement_never_resumes_from_the_run_that_it_replaces(run):
+    epochs = []
+    fit(out=run, overwrite=True, resume=True, epochs=1, callback=epochs.append)
+    assert len(epochs) == len(disen_ops.load(run).history) == 1
+
+
+def test_resuming_keeps_the_preset_s_choices_and_the_ending(tmp_path):
+    first = fit(out=tmp_path, preset="default", refit=False)
+    run = disen_ops.fit(FILMS, out=tmp_path, preset="default", resume=True, epochs=3)
+    assert run.model.config.score_temperature == first.model.config.score_temperature != 0.15
+    assert (run.metrics["learned"]["after_test"], run.metrics["baselines"]) == ([], {})
+
+
+@pytest.mark.parametrize("settings", [{"preset": "rlmrec"}, {"model": "dgcf"}])
+def test_weights_that_nothing_reads_are_refused(settings):
+    with pytest.raises(ValueError, match="weight_column= has no effect"):
+        fit(FILMS.assign(times=2), weight_column="times", **settings)
 
 
 def test_with_no_validation_the_epochs_must_be_given():
     with pytest.raises(ValueError, match="nothing stops training; give epochs="):
         disen_ops.fit(FILMS, preset="rlmrec", valid_share=0)
+    with pytest.raises(ValueError, match="nothing stops training"):
+        disen_ops.fit(FILMS, config=DCCFConfig(), valid_share=0)
     assert len(fit(valid_share=0).history) == 2
 
 

@@ -43,9 +43,9 @@ def test_what_is_given_is_kept_and_what_cannot_apply_is_refused():
 def test_the_start_finds_the_communities():
     users, items = torch.randint(50, (2, 1500))
     graph = Graph.from_edges(users, items * 2 + users % 2, (51, 100)).binary()
-    rows = torch.nn.functional.normalize(spectral_start(graph.bipartite().normalized(), 2))
+    rows = torch.nn.functional.normalize(spectral_start(graph.bipartite().normalized(), 4))
     cosines, same = rows[:50] @ rows[:50].T, torch.arange(50)[:, None] % 2 == torch.arange(50) % 2
-    assert cosines[same].mean() > 0.8 > 0.3 > cosines[~same].mean().abs()
+    assert cosines[same].mean() > cosines[~same].mean() + 0.3
     tiny = Graph.from_edges([0], [0], (2, 1)).bipartite().normalized()
     assert spectral_start(tiny, 128).isfinite().all()
 

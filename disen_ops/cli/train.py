@@ -43,7 +43,7 @@ _RUN_OPTIONS: dict[str, tuple[Any, Any, Any]] = {
     ),
     "precision": (str | None, Option(help="fp32 (the default) or bf16."), None),
     "device": (str, Option(help="cpu or cuda."), "cpu"),
-    "compare": (bool, Option(help="Compare with the baselines."), True),
+    "compare": (bool | None, Option(help="Compare with the baselines. Default: yes."), None),
     "refit": (bool | None, Option(help="End by learning the held-out rows too."), None),
     "resume": (bool, Option("--resume", help="Continue the run in --out."), False),
     "overwrite": (bool, Option("--overwrite", help="Replace the run in --out."), False),

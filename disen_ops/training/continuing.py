@@ -24,12 +24,12 @@ def continued(model: Model, old: Data, new: Data, seed: int, steps_trained: int)
     """
     config, device = model.config, next(model.parameters()).device
     grown = built(type(model), new, config, seed, device, started=False)
-    if is_warm := _inherit(grown, model, domains_of(new), domains_of(old)):
+    if _inherit(grown, model, domains_of(new), domains_of(old)):
         steps_trained = min(steps_trained, max(FEWEST_STEPS, math.ceil(SHARE * steps_trained)))
     else:
         grown = built(type(model), new, config, seed, device)
     trainer = Trainer(grown, new, dataclasses.replace(config, patience=0), seed + 1)
-    trainer.train_for(steps_trained, is_warm=is_warm)
+    trainer.train_for(steps_trained)
     return grown.eval()
 
 
@@ -37,7 +37,9 @@ def _node_tables(model: Model, domains: Sequence[Split]) -> list[list[str]] | No
     """For each domain, the names of one table of users and then items, or of one of each."""
     shapes = [domain.train.shape for domain in domains]
     sizes = {size for shape in shapes for size in (*shape, sum(shape))}
-    found = {name: len(p) for name, p in model.named_parameters() if p.dim() and len(p) in sizes}
+    fitting = {name: p for name, p in model.named_parameters() if p.dim() and len(p) in sizes}
+    row = max(fitting.values(), key=len).shape[1:] if fitting else None  # a [dim, K] is no table
+    found = {name: len(p) for name, p in fitting.items() if p.shape[1:] == row}
     for layouts in itertools.product(*([(sum(shape),), shape] for shape in shapes)):
         if [*found.values()] == [size for layout in layouts for size in layout]:
             names = iter(found)
@@ -49,8 +51,6 @@ def _node_tables(model: Model, domains: Sequence[Split]) -> list[list[str]] | No
 def _inherit(grown: Model, model: Model, new: Sequence[Split], old: Sequence[Split]) -> bool:
     state, fresh, tables = dict(model.state_dict()), grown.state_dict(), _node_tables(model, old)
     for names, after, before in zip(tables or (), new, old, strict=False):
-        if len({state[name].shape[1:] for name in names}) > 1:
-            return False
         rows = _grown(torch.cat([state[name] for name in names]), after, before)
         state |= zip(names, rows.split([len(fresh[name]) for name in names]), strict=True)
     is_same = [(d.user_ids, d.item_ids) for d in new] == [(d.user_ids, d.item_ids) for d in old]

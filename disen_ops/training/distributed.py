@@ -16,7 +16,7 @@ from torch.distributed.rendezvous import rendezvous
 
 from disen_ops.data.sampling import Column
 from disen_ops.evaluation.ranking import AllItemRanking
-from disen_ops.nn import GraphHolder
+from disen_ops.nn import GraphHolder, IntentRouting
 from disen_ops.scoring.scorer import Scorer
 from disen_ops.training import sharding
 from disen_ops.training.resources import checked_device
@@ -128,7 +128,7 @@ class _SplitRanking(AllItemRanking):
 def keep_share(trainer: Trainer) -> None:
     """Drops the other ranks' edges. The trainer then works as before, with all ranks in step."""
     for module in trainer.model.modules():
-        if isinstance(module, GraphHolder):
+        if isinstance(module, GraphHolder) and not isinstance(module, IntentRouting):
             module.graph = sharding.Shard(module.graph)  # type: ignore[assignment]
     for sampler in getattr(trainer.batches, "samplers", ()):
         sampler.items = _SplitColumn(sampler.items)

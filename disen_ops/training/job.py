@@ -62,6 +62,8 @@ class Job:
         if out and self.is_first:
             out.require_free(overwrite=overwrite or resume)
         runs = [each for each in (out.successor, out) if each.manifest()] if out else []
+        if overwrite:  # a finished run is then the one to be replaced
+            runs = [run for run in runs if run is not out or "metrics.json" not in run.manifest()]
         origin, stored = runs[0] if runs and resume else None, {}
         if origin:
             with origin.opened() as run:
@@ -71,6 +73,13 @@ class Job:
             if not overwrite:
                 raise RunError(f"cannot resume: {why}")
             origin, stored = None, {}
+        if origin and runs[1:] and not overwrite:
+            with runs[1].opened() as run:
+                if difference(read_description(run), plan):
+                    raise RunError(
+                        f"{origin.path} is an unfinished replacement for this run; finish it with"
+                        " both --overwrite and --resume, or else delete it"
+                    )
         local = int(os.environ["LOCAL_WORLD_SIZE"]) if self.shared else 1
         needed = plan.model.peak_bytes(plan.config, *graphs_of(plan.data))
         require_memory(needed * (local if self.device.type == "cpu" else 1), self.device)
@@ -117,7 +126,7 @@ class Job:
                 raise RunError(f"{run.path} has a trained model but no checkpoint to continue from")
         if (done := len(trainer.history)) > epochs:
             raise RunError(f"{origin.path} has already trained {done} epochs")
-        if epochs > stored["config"]["epochs"] and trainer.is_stuck:
+        if done < epochs != stored["config"]["epochs"] and trainer.is_stuck:
             raise RunError(
                 f"{origin.path} stopped after epoch {done}, as validation was best at epoch"
                 f" {trainer.best_epoch}; more epochs need a higher patience too"

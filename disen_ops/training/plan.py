@@ -33,6 +33,8 @@ class Request:
     seed: int | None
     settings: dict[str, Any]
     device: torch.device = dataclasses.field(default_factory=lambda: torch.device("cpu"))
+    ending: dict[str, bool | None] = dataclasses.field(default_factory=dict)
+    """Whether to compare and to refit; None where it was not said."""
 
 
 @dataclasses.dataclass
@@ -79,6 +81,8 @@ def planned(request: Request, stored: dict[str, Any]) -> Plan:
     data = load_data(*request.sources, options, seed, domains=kind.domain_count if kind else None)
     kind = kind or next(m for m in MODELS.values() if m.domain_count == len(domains_of(data)))
     config, given = _config(kind, request, stored)
+    if options.weight_column and not config.applies("weight_column"):
+        raise ValueError("--weight-column has no effect here: only the softmax reads weights")
     if config.patience and options.valid_share and isinstance(data, Split):
         data = data.with_validation(seed)
     if not stored:
@@ -92,7 +96,11 @@ def planned(request: Request, stored: dict[str, Any]) -> Plan:
     description = {
         "model": name_of(kind),
         "config": dataclasses.asdict(config),
+        "preset": stored.get("preset") if stored else request.preset or next(iter(config.PRESETS)),
         "seed": seed,
+        "ending": {"compare": True, "refit": None}
+        | stored.get("ending", {})
+        | {name: value for name, value in request.ending.items() if value is not None},
         "data_options": stored.get("data_options", {}) | options.changed(),
         "data": data.summary(),
     }
@@ -126,7 +134,8 @@ def _config(kind: type[Model], request: Request, stored: dict[str, Any]) -> tupl
     if config is None or isinstance(config, Mapping):
         if twice := [name for name in config or () if name in changes]:
             raise ValueError(f"{twice[0]} is given twice")
-        changes, is_stored = {**(config or {}), **changes}, stored and not request.preset
+        changes = {**(config or {}), **changes}
+        is_stored = stored and request.preset in (None, stored.get("preset"))
         config = (
             config_class(**stored["config"]) if is_stored else config_class.preset(request.preset)
         )
@@ -140,7 +149,10 @@ def _config(kind: type[Model], request: Request, stored: dict[str, Any]) -> tupl
     for name in changes:
         if not config.applies(name) and getattr(config, name) != getattr(usual, name):
             raise ValueError(f"{name} has no effect with these settings; see the other presets")
-    return config, set(vars(config) if isinstance(request.config, Config) else changes)
+    if not isinstance(request.config, Config):
+        return config, set(changes)
+    is_unsaid = config.epochs in (usual.epochs, Config.epochs) and "epochs" not in changes
+    return config, set(vars(config)) - ({"epochs"} if is_unsaid else set())
 
 
 def difference(stored: dict[str, Any], plan: Plan) -> str | None:

@@ -52,11 +52,14 @@ class Replay:
             torch.cuda.CUDAGraph(),
         )
         graph.register_generator_state(self.generator)
+        state, own_stream = self.generator.clone_state(), torch.cuda.current_stream()
         try:
             with torch.cuda.graph(graph, stream=self.stream, capture_error_mode="thread_local"):
                 self.terms = step(self.batch)
             self.graph = graph
         except RuntimeError as error:
+            torch.cuda.set_stream(own_stream)  # a failed capture leaves both as they were in it
+            self.generator.graphsafe_set_state(state)
             self.shapes = []
             cause = str(error).partition("\n")[0]
             warnings.warn(f"steps run without a CUDA graph: {cause}", RuntimeWarning, stacklevel=1)

@@ -149,7 +149,7 @@ class Trainer:
         self.model.eval()
         return sums
 
-    def train_for(self, steps: int, *, is_warm: bool) -> None:
+    def train_for(self, steps: int) -> None:
         """Trains with no epochs and no validation, and leaves the averages in the model."""
         epochs = itertools.chain.from_iterable(itertools.repeat(self.batches))
         with self.stream.seeded(self.seed, 0, 2):
