@@ -23,7 +23,7 @@ from .markdown import ROOT
 
 STORED = ROOT / "benchmarks/results/accuracy.jsonl"
 JOINT, JOINT_SETTINGS = "benchmarks.baselines:JointLightGCN", {"score_temperature": 0.25}
-CURVE_SECONDS = 30
+CURVE_SECONDS = 20
 
 MAIN = [(model, data) for data in ONE_DOMAIN for model in ("dccf", "lightgcn")]
 MAIN += [(model, data) for data in TWO_DOMAINS for model in ("disco", "joint")]

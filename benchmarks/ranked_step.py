@@ -18,13 +18,14 @@ from disen_ops.training.trainer import Trainer, built
 
 from . import graphs
 
-CPU, WARM_UP, ROUNDS = torch.device("cpu"), 2, 9
+CPU, WARM_UP, ROUNDS = torch.device("cpu"), 1, 3
 ALL_CORES = os.sched_getaffinity(0)
 
 
 def trainer_for(model, preset, data):
     config = MODELS[model].config_class.preset(preset)
     split = graphs.game_video() if model == "disco" else graphs.split(data)
+    config = config.updated({"dim": 128}) if data == "generated_20m" else config  # as `fit` does
     return Trainer(built(MODELS[model], split, config, 0, CPU), split, config, 0)
 
 

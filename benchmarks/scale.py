@@ -16,19 +16,14 @@ import pyarrow as pa
 from pyarrow import csv
 
 import disen_ops
-from disen_ops.data.problem import graphs_of
 from disen_ops.data.synthetic import planted_graph, tastes
+from disen_ops.training.resources import job_bytes
 
 from . import commands, stored
 
 USERS, ITEMS, EDGES = 138_000, 27_000, 20_000_000
-SIZES = {"dccf": (1, 10, 20, 100), "disco": (1, 10, 100)}  # in millions of edges
-RANKED = [
-    f"dccf {p} {data}"
-    for data in ("rlmrec_amazon", "lightgcn_gowalla")
-    for p in ("paper", "rlmrec")
-]
-RANKED += ["disco paper game-video"]
+SIZES = {"dccf": (1, 10), "lightgcn": (10,), "disco": (1, 10)}  # in millions of edges
+RANKED = ["dccf paper lightgcn_gowalla", "dccf default generated_20m"]
 STEPS = 3
 
 
@@ -76,7 +71,7 @@ def whole_run(model, folder, *files):
         "compare": compare,
         "recommend": recommend,
         "peak_gb": peak_bytes() / 1e9,
-        "estimate_gb": run.model.peak_bytes(run.model.config, *graphs_of(run.data)) / 1e9,
+        "estimate_gb": job_bytes(type(run.model), run.model.config, run.data) / 1e9,
     }
 
 
@@ -98,10 +93,14 @@ def in_a_new_process(model, edges):
 def whole_commands():
     with tempfile.TemporaryDirectory() as folder:
         write_table(events := f"{folder}/events.csv", EDGES)
-        run, brief = f"{folder}/run", ["--epochs=2", "--set=batches_per_epoch=10"]
+        train = commands.disen_ops("train", "dccf", events, "--out", run := f"{folder}/run")
+        loaded = disen_ops.load(run)
+        config = loaded.model_class.config_class(**loaded.description["config"])
+        train["epochs"] = len(loaded.history)
+        train["estimate_gb"] = job_bytes(loaded.model_class, config, loaded.data) / 1e9
+        del loaded
         return {
-            "train": commands.disen_ops("train", "dccf", events, "--out", run, *brief),
-            "evaluate": commands.disen_ops("evaluate", run),
+            "train": train,
             "recommend --all": commands.disen_ops("recommend", run, "--all"),
         }
 

@@ -67,7 +67,7 @@ def test_takes_the_later_calls(folder, tmp_path):
     assert [row.item for row in kept] == [row.item for row in best[1:]]
     assert sum(share for _, share in run.explain("user3", best[0].item)) == pytest.approx(1)
     assert len(run.similar(best[0].item, 3)) == 3
-    events = pd.DataFrame({"user": "newcomer", "item": problem.domain.item_ids[:3]})
+    events = pd.DataFrame({"user": "newcomer", "item": problem.domain.item_ids[:3], "times": 1})
     run.update(events, tmp_path)
     updated = disen_ops.load(tmp_path)
     assert updated.recommend("newcomer", using="model").sources == [run.name]

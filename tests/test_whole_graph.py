@@ -13,6 +13,7 @@ from disen_ops.data.synthetic import planted_split, tastes
 from disen_ops.models import DCCF, DCCFConfig
 from disen_ops.models.whole_graph import spectral_start
 from disen_ops.training import plan
+from disen_ops.training.resources import job_bytes
 
 from .test_cli import cli  # noqa: F401
 
@@ -64,12 +65,12 @@ def test_weights_count():
 
 
 def test_the_width_shrinks_to_fit_unless_it_is_given(monkeypatch):
-    room = DCCF.peak_bytes(DCCFConfig.preset(dim=48), DATA.train) / 0.79
+    room = job_bytes(DCCF, DCCFConfig.preset(dim=48), DATA) / 0.7999
     monkeypatch.setattr("disen_ops.limits.memory_bytes", lambda: room)
     request = plan.Request((DATA, None), None, None, None, 0, {})
     assert plan.planned(request, {}).config.dim == 48
     with pytest.raises(ValueError, match="training would need"):
-        disen_ops.fit(DATA, dim=128)
+        disen_ops.fit(DATA, dim=40_000)
 
 
 def test_thirty_rows_and_no_validation():

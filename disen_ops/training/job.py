@@ -13,11 +13,10 @@ import torch
 import torch.distributed as dist
 
 from disen_ops import backends
-from disen_ops.data.problem import graphs_of
 from disen_ops.models import Model
 from disen_ops.training import distributed
 from disen_ops.training.plan import Request, difference, planned
-from disen_ops.training.resources import require_memory
+from disen_ops.training.resources import job_bytes, require_memory
 from disen_ops.training.run_folder import (
     CHECKPOINT,
     Record,
@@ -81,7 +80,7 @@ class Job:
                         " both --overwrite and --resume, or else delete it"
                     )
         local = int(os.environ["LOCAL_WORLD_SIZE"]) if self.shared else 1
-        needed = plan.model.peak_bytes(plan.config, *graphs_of(plan.data))
+        needed = job_bytes(plan.model, plan.config, plan.data)
         require_memory(needed * (local if self.device.type == "cpu" else 1), self.device)
 
         with contextlib.ExitStack() as stack:

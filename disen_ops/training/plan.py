@@ -14,7 +14,7 @@ from disen_ops.data.split import CrossSplit, Split
 from disen_ops.models import MODELS, Config, Model
 from disen_ops.models.naming import class_of, name_of, short
 from disen_ops.randomness import Stream
-from disen_ops.training.resources import memory_for_one
+from disen_ops.training.resources import job_bytes, memory_for_one
 from disen_ops.training.store import RunError
 
 DATA_OPTIONS = {field.name for field in dataclasses.fields(DataOptions)}
@@ -116,9 +116,9 @@ def _fitted(
 ) -> Config:
     """Narrowed until it fits in memory, and then suited to the data by the model."""
     graphs, room = graphs_of(data), _MOST_OF_MEMORY * memory_for_one(device)
-    while "dim" not in given and kind.peak_bytes(config, *graphs) > room and config.narrower():
+    while "dim" not in given and job_bytes(kind, config, data) > room and config.narrower():
         config = config.narrower() or config
-    if kind.peak_bytes(config, *graphs) > memory_for_one(device):
+    if job_bytes(kind, config, data) > memory_for_one(device):
         return config  # to be refused
     with Stream(device, own=kind.contained).seeded(seed, 0, 3):
         fitted: Config = kind.fitted(config, given, *(graph.to(device) for graph in graphs))

@@ -1,10 +1,18 @@
 """The device and the memory that a job takes."""
 
 import os
+from typing import TYPE_CHECKING
 
 import torch
 
 from disen_ops import limits
+from disen_ops.data.problem import Data, domains_of, graphs_of
+from disen_ops.data.split import PARTS
+
+if TYPE_CHECKING:
+    from disen_ops.models import Config, Model
+
+_BASE_BYTES, _EDGE_BYTES = 900e6, 40
 
 
 def checked_device(name: str | torch.device) -> torch.device:
@@ -28,6 +36,12 @@ def memory_for_one(device: torch.device) -> float:
     """torchrun's ranks on one machine share its main memory."""
     sharing = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if device.type == "cpu" else 1
     return memory_of(device) / sharing
+
+
+def job_bytes(model: "type[Model]", config: "Config", data: Data) -> float:
+    """The model's own estimate, with Python's libraries and two copies of the data beside it."""
+    edges = sum(domain.part(part).num_edges for domain in domains_of(data) for part in PARTS)
+    return model.peak_bytes(config, *graphs_of(data)) + _BASE_BYTES + _EDGE_BYTES * edges
 
 
 def require_memory(needed: float, device: torch.device) -> None:

@@ -6,11 +6,10 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from disen_ops.data.problem import graphs_of
 from disen_ops.models import Config
 from disen_ops.models.base import tables_of
 from disen_ops.training.plan import Plan, Request, planned
-from disen_ops.training.resources import memory_for_one
+from disen_ops.training.resources import job_bytes, memory_for_one
 from disen_ops.training.trainer import Diverged, Trainer, built
 
 
@@ -62,7 +61,7 @@ def search(request: Request, seconds: float, tell: Callable[[Trial], object]) ->
 
 
 def _score(plan: Plan, config: Config, trial: Any, deadline: float) -> float | None:
-    if plan.model.peak_bytes(config, *graphs_of(plan.data)) > memory_for_one(plan.device):
+    if job_bytes(plan.model, config, plan.data) > memory_for_one(plan.device):
         return None
     model = built(plan.model, plan.data, config, plan.seed, plan.device)
     trainer = Trainer(model, plan.data, config, plan.seed)
