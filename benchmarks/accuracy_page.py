@@ -114,7 +114,7 @@ def variant_rows(results, model, data, metric, changes):
 
 
 def chart(results):
-    panels = Figure(figsize=(9, 3.8), layout="constrained").subplots(1, 2)
+    panels = Figure(figsize=(9, 4.2), layout="constrained").subplots(1, 2)
     for axes, (data, runs) in zip(panels, CURVES.items(), strict=True):
         lines = {each.removesuffix(" default"): f"curve {data} 0 {each}" for each in runs}
         for label, name in (lines | {"ALS": f"als {data} 0"}).items():
@@ -124,7 +124,8 @@ def chart(results):
         axes.set(xscale="log", xlabel="seconds", ylabel=f"validation {metric}", title=data)
         axes.xaxis.set_major_formatter("{x:g}")
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False, fontsize="small")
+        below = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.18)}
+        axes.legend(frameon=False, fontsize="small", ncols=4, **below)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "fixed"}):
         axes.figure.savefig(ROOT / "docs/accuracy.svg", metadata={"Date": None, "Creator": None})
     return axes.figure

@@ -59,12 +59,6 @@ def lost(runs):
                 yield result["name"], label, ours, f"{rival}, {theirs}", f"{ratio:.2f}x"
 
 
-def epoch_row(name, epoch):
-    low, middle, high = epoch["seconds"]
-    step = [epoch["steps"], *(number(epoch[key]) for key in ("step_ms", "glue_ms"))]
-    return name, f"{middle:.1f} ({low:.1f}-{high:.1f})", *step
-
-
 def commands(found):
     rows = ((f"`{c}`", f"{r['seconds']:.1f}", f"{r['peak_gb']:.2f}") for c, r in found.items())
     return grid(["Command", "Seconds", "Peak GB"], rows)
@@ -72,11 +66,9 @@ def commands(found):
 
 def performance(runs, whole):
     (main, avx2), alone = runs.values(), whole["shared cores"]["one"]
-    epochs = (epoch_row(name, epoch) for name, epoch in whole.items() if "steps" in epoch)
     return {
         "machines": table.machines(*(run["machine"] for run in runs.values())),
         "lost": grid(["Work", "Instructions", "Ours, ms", "Rival, ms", "Ratio"], lost(runs)),
-        "epochs": grid(["Model", "Seconds (range)", "Steps", "Step, ms", "Glue, ms"], epochs),
         "commands": commands(whole["commands"]),
         "shared": grid(
             ["Runs", "Seconds", "Against one alone"],
@@ -84,7 +76,7 @@ def performance(runs, whole):
         ),
         **{
             group: table.rows(in_groups(main, group), main["machine"])
-            for group in ("ops", "encoder", "steps", "drop_in", "pipeline", "sweep")
+            for group in ("ops", "encoder", "steps", "drop_in", "pipeline")
         },
         "avx2": table.rows(table.races(avx2), avx2["machine"]),
     }
@@ -116,7 +108,17 @@ def scale(found):
     )
     return {
         "runs": grid(
-            ["Model", "Edges", *map(str.capitalize, stages[:-2]), "Peak GB", "Estimate"],
+            [
+                "Model",
+                "Edges",
+                "Before",
+                "Step",
+                "Validate",
+                "Ending",
+                "Recommend",
+                "Peak GB",
+                "Estimate",
+            ],
             ([model, f"{m}M", *(number(run[s]) for s in stages)] for (model, m), run in runs),
         ),
         "commands": commands(found["commands"]),

@@ -1,57 +1,19 @@
-"""Whole epochs and commands, into results/whole.json: `python -m benchmarks.whole [PATTERN]`."""
+"""Whole commands, into results/whole.json: `python -m benchmarks.whole [PATTERN]`."""
 
-import collections
-import functools
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from unittest import mock
 
 import pandas as pd
-import torch
 
 import disen_ops
-from disen_ops.cli.host import keeping_freed_memory
-from disen_ops.models import MODELS
-from disen_ops.training.trainer import Trainer, built
 
 from . import commands, graphs, stored
 
-EPOCHS, SHARED_TURNS = 3, 3
-
-
-def epochs(model, **changes):
-    """The trainer's own epochs with the paper preset. Glue is all but the native ops."""
-    config = MODELS[model].config_class.paper(**changes)
-    data = graphs.game_video() if model == "disco" else graphs.split("dccf_gowalla")
-    trainer = Trainer(built(MODELS[model], data, config, 0, torch.device("cpu")), data, config, 0)
-    spent, call = collections.Counter(), torch._ops.OpOverload
-    untimed, seconds, steps = call.__call__, [], []
-
-    def timed(op, *args, **kwargs):
-        start, result = time.perf_counter(), untimed(op, *args, **kwargs)
-        spent[op.namespace] += time.perf_counter() - start
-        return result
-
-    def after_step():
-        bound_growth()
-        marks.append((time.perf_counter(), spent["disen"]))
-
-    with mock.patch.object(call, "__call__", timed), keeping_freed_memory() as bound_growth:
-        for _ in range(EPOCHS):
-            marks = [(time.perf_counter(), spent["disen"])]
-            trainer.run_epoch(after_step)
-            seconds.append(time.perf_counter() - marks[0][0])
-            steps += torch.tensor(marks, dtype=torch.float64).diff(dim=0).tolist()
-    return {
-        "seconds": sorted(seconds),
-        "steps": len(trainer.batches),
-        "step_ms": 1e3 * statistics.median(whole for whole, _ in steps),
-        "glue_ms": 1e3 * statistics.median(whole - kernels for whole, kernels in steps),
-    }
+SHARED_TURNS = 3
 
 
 def whole_commands():
@@ -105,13 +67,4 @@ def shared_cores():
 
 
 if __name__ == "__main__":
-    dccf = functools.partial(epochs, "dccf")
-    plan = {
-        "DCCF": dccf,
-        "DCCF, `precision=bf16`": functools.partial(dccf, precision="bf16"),
-        "DCCF, `contrast_method=moments`": functools.partial(dccf, contrast_method="moments"),
-        "DisCo": functools.partial(epochs, "disco"),
-        "commands": whole_commands,
-        "shared cores": shared_cores,
-    }
-    stored.measure("whole", plan)
+    stored.measure("whole", {"commands": whole_commands, "shared cores": shared_cores})
