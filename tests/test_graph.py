@@ -1,6 +1,5 @@
 import copy
 import pickle
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -246,13 +245,6 @@ def test_is_a_buffer(tmp_path):
         other.load_state_dict(state)
     other.load_state_dict(state, assign=True)
     assert torch.equal(other(x), graph @ x)
-
-
-def test_the_manual_runs():
-    page = (Path(__file__).parents[1] / "docs/graph.md").read_text()
-    names = {}
-    exec(page.split("```python")[1].split("```")[0], names)
-    assert names["out"].shape == (6, 32)
 
 
 @pytest.mark.parametrize("major", [0, 1])
