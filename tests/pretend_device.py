@@ -5,6 +5,7 @@ the two, and it notes what would make the host wait. Registering it changes the 
 """
 
 import contextlib
+import os
 import sys
 import tempfile
 from unittest import mock
@@ -205,4 +206,5 @@ if __name__ == "__main__":
             for preset in MODELS[sys.argv[1]].config_class.PRESETS:
                 check_steps(sys.argv[1], preset)
             check_calls(sys.argv[1])
-    print(len(log) > 0)
+    print(len(log) > 0, flush=True)
+    os._exit(0)  # autograd's thread for the device may still hold a tensor, and would abort an exit
