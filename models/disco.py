@@ -28,6 +28,7 @@ from disen_ops.models.config import within
 from disen_ops.models.whole_graph import Edges, RecipeConfig
 from disen_ops.ops.unit import unit
 
+_COMPARISON_BYTES = 550_000_000  # the scores that choosing the item walk across domains holds
 _LOCAL_SHARE = 0.1  # what a user of one domain adds to an item's popularity with newcomers
 
 
@@ -391,7 +392,8 @@ class DisCo(Model, contained=True):
         rows, tables = 10 * config.batch_size * (2 + config.negatives), 8 + 3 * config.layers
         walks = 4 * (config.intents + 3) * config.contrast_users**2
         weights = 2 * 48 * (config.layers + 1) * config.dim**2
-        return walks + weights + sum(table_bytes(g, config.dim, tables, 50, rows) for g in (a, b))
+        walks += _COMPARISON_BYTES
+        return walks + weights + sum(table_bytes(g, config.dim, tables, 95, rows) for g in (a, b))
 
     def intent_weights(self, user: int, side: int) -> Tensor:
         target, source = self.domains[side], self.domains[1 - side]

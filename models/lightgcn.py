@@ -91,4 +91,4 @@ class LightGCN(Model, contained=True):
 
     @classmethod
     def peak_bytes(cls, config: LightGCNConfig, interactions: Graph) -> float:
-        return table_bytes(interactions, config.dim, 12, 60, 12 * config.batch_size)
+        return table_bytes(interactions, config.dim, 12, 85, 12 * config.batch_size)
