@@ -156,8 +156,9 @@ def test_the_rest_goes_to_torch():
 @pytest.mark.parametrize("form", ["coalesced", "by column"])
 def test_a_masked_subset_is_not_sorted(form, monkeypatch):
     a, x = FORMS[form](matrix_of(*edges()).detach()), variable(5, 3)
-    passes, count = [], csr._sorted
-    monkeypatch.setattr(csr, "_sorted", lambda *args: passes.append(1) or count(*args))
+    passes, count = [], csr._transposed
+    monkeypatch.setattr(csr, "_transposed", lambda *args: passes.append(1) or count(*args))
+    monkeypatch.delattr(csr, "_sorted_pairs")
     keep = torch.arange(a._nnz()) % 3 > 0
 
     def run():
@@ -312,3 +313,63 @@ def test_the_launcher(tmp_path):
 def test_the_launcher_without_its_script():
     done = launch("missing.py")
     assert (done.returncode, done.stderr) == (2, "error: there is no script missing.py\n")
+
+
+def adam_steps(kind, table, **options):
+    table = torch.nn.Parameter(table.clone())
+    optimizer = kind([table], lr=0.1, **options)
+    for _ in range(3):
+        optimizer.zero_grad()
+        table.sin().square().sum().backward()
+        optimizer.step()
+    assert optimizer.state_dict()["param_groups"][0]["fused"] is options.get("fused")
+    return [table.detach(), *optimizer.state[table].values()]
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
+@pytest.mark.parametrize("options", [{}, {"weight_decay": 0.3, "amsgrad": True, "maximize": True}])
+def test_adam_is_fused(kind, options):
+    table = torch.randn(9, 5)
+    report = report_of_same_results(lambda: adam_steps(kind, table, **options))
+    assert "Adam.step (3 calls)" in sped_up(report)
+
+
+@pytest.mark.parametrize(
+    ("form", "options"),
+    [(torch.t, {}), (torch.Tensor.double, {}), (torch.clone, {"foreach": False})],
+)
+def test_adam_is_left_as_chosen(form, options):
+    table = form(torch.randn(9, 5))
+    report = report_of_same_results(lambda: adam_steps(torch.optim.Adam, table, **options))
+    assert "Adam" not in sped_up(report)
+
+
+def test_a_fused_step_still_spoils_an_older_graph():
+    optimizer = torch.optim.Adam([table := torch.nn.Parameter(torch.randn(4))])
+    loss = table.square().sum()
+    loss.backward(retain_graph=True)
+    with accelerate():
+        optimizer.step()
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        loss.backward()
+
+
+@pytest.mark.filterwarnings("error")
+def test_indexing_by_a_long_mask():
+    values, keep = variable(2, 30_000), torch.rand(30_000) < 0.5
+
+    def run():
+        with torch.inference_mode():
+            inferred = (values[0] > 0).nonzero()
+        others = keep[::2], keep[:9], keep.view(2, -1), keep.int(), keep & False
+        return [
+            *with_gradients(values[:, keep], values),
+            torch.func.grad(lambda row: row[keep].square().sum())(values[0]),
+            *(mask.nonzero() for mask in others),
+            inferred,
+        ]
+
+    assert "indexing by a mask" in sped_up(report_of_same_results(run))
+    with accelerate():
+        keep.nonzero().resize_(40_000, 1)
+    assert len(keep.resize_(40_000)) == 40_000

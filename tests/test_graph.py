@@ -12,6 +12,7 @@ from hypothesis import given
 from torch.utils import _pytree
 
 from disen_ops import Graph, native, propagate
+from disen_ops.graph import csr
 
 from .parity import batches, patterns, random_graph, seeds, variable
 
@@ -137,9 +138,29 @@ def test_the_native_sort_builds_what_torch_does(seed, pattern):
 
 
 @pytest.mark.parametrize("bad", [-1, 3])
-def test_the_native_sort_checks_its_ids(bad):
-    with pytest.raises((ValueError, RuntimeError), match="out of range"):
-        torch.ops.disen.sort_ids(torch.tensor([0, bad], dtype=torch.int32), 3)
+def test_the_native_sorts_check_their_ids(bad):
+    good, ids = (torch.tensor(sorted([0, last]), dtype=torch.int32) for last in (1, bad))
+    for call in (
+        lambda: torch.ops.disen.transpose_edges(good, ids, None, 3),
+        lambda: torch.ops.disen.sorted_offsets(ids, good, 3),
+        lambda: torch.ops.disen.sort_pairs(ids, good, 3, 3),
+        lambda: torch.ops.disen.sort_pairs(good, ids, 3, 3),
+    ):
+        with pytest.raises((ValueError, RuntimeError), match="out of range"):
+            call()
+
+
+@pytest.mark.parametrize("order", ["any", "by row", "by column"])
+def test_threads_build_the_same_graph_as_torch(order, monkeypatch):
+    index = (torch.rand(2, 60_000) ** 2 * torch.tensor([[900], [300]])).long() * 2
+    if order != "any":
+        index = index.unique(dim=1) if order == "by row" else index.flip(0).unique(dim=1).flip(0)
+    edges = *index, (1_800, 700), torch.rand(index.shape[1])
+    graph, slots = Graph.with_slots(*edges)
+    monkeypatch.setattr(csr, "_has_kernels", lambda _: False)
+    expected, expected_slots = Graph.with_slots(*edges)
+    torch.testing.assert_close(vars(graph), vars(expected), rtol=0, atol=0)
+    assert torch.equal(slots, expected_slots)
 
 
 def test_negative_rows_count_from_the_end():

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from disen_ops import backends, info_nce, intra_domain_loss, native, reference
 from disen_ops.selfcheck import converted, outcome
 
+from .conftest import on_backend
 from .parity import assert_parity, batches, seeds, variable, widths
 
 reductions = st.sampled_from(["mean", "sum", "none"])
@@ -246,3 +247,37 @@ def test_count_compiles(backend):
     for reduction in ("mean", "none"):
         arguments |= {"count": torch.tensor(4), "reduction": reduction}
         torch.testing.assert_close(outcome(compiled, arguments), outcome(info_nce, arguments))
+
+
+@pytest.mark.parametrize("isa", native.library.available_isas())
+@pytest.mark.parametrize("distinct", [1, 2, 70, 400])
+@pytest.mark.parametrize("temperature", [0.2, 0.02])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("form", ["paired", "excluded", "apart", "products"])
+def test_rows_that_repeat(isa, distinct, temperature, reduction, form):
+    """Some rows share an anchor but not a positive, and so are no repeats."""
+    ids = (torch.rand(530) ** 2 * distinct).long()
+    anchor = torch.randn(distinct, 9)[ids // 2 * 2].requires_grad_()
+    positive = torch.randn(distinct, 9)[ids].requires_grad_()
+    options = {
+        "paired": {},
+        "excluded": {"exclude_positive": True},
+        "apart": {"negatives": variable(520, 9)},
+        "products": {"normalize": False, "exclude_positive": True},
+    }[form]
+    temperature *= 9 if form == "products" else 1
+    settings = {"temperature": temperature, "reduction": reduction, **options}
+    terms = (9 if form == "products" else 1) / temperature
+    with on_backend(isa) as device:
+        assert_parity("info_nce", device, anchor=anchor, positive=positive, **settings, terms=terms)
+
+
+@pytest.mark.parametrize("exclude", [False, True])
+def test_repeats_under_autocast(exclude):
+    ids = torch.randint(100, (600,))
+    views = {name: torch.randn(100, 16)[ids].requires_grad_() for name in ("anchor", "positive")}
+    arguments = {**views, "temperature": 0.2, "exclude_positive": exclude}
+    expected = outcome(reference.info_nce, arguments)
+    found = outcome(torch.autocast("cpu", torch.bfloat16)(info_nce), arguments)
+    for name, true in expected.items():
+        assert (found[name] - true).norm() < 0.01 * true.norm(), name

@@ -1,23 +1,8 @@
-// torch.ops.disen: the ops that build or read a graph.
+// torch.ops.disen: the ops that read a graph.
 #include "bindings/call.h"
-#include "common/counting_sort.h"
 
 namespace disen {
 namespace {
-
-std::tuple<Tensor, Tensor, Tensor> sort_ids(Tensor ids, int64_t size) {
-  Call call("sort_ids", ids);
-  const int64_t count = ids.numel();
-  call.require(ids.is_cpu(), "ids must be on the CPU");
-  call.require(size >= 0 && size <= INT32_MAX && count <= INT32_MAX, "sizes must be below 2^31");
-  const Tensor offsets = call.empty({size + 1}, true, ScalarType::Long);
-  const Tensor sources = call.empty({count}, true, ScalarType::Int);
-  const Tensor places = call.empty({count}, true, ScalarType::Int);
-  call.require(counting_sort(call.input<int32_t>(ids, "ids", {count}), count, size,
-                             data<int64_t>(offsets), data<int32_t>(sources), data<int32_t>(places)),
-               "an id is out of range");
-  return {offsets, sources, places};
-}
 
 // x is [N, D] with weight [E], or [N, K, d] with weight [E] or [E, K].
 struct Features {
@@ -179,7 +164,6 @@ std::tuple<Tensor, Tensor, Tensor> intent_aggregate_backward(
 
 }  // namespace
 
-DISEN_OP(sort_ids, "(Tensor ids, int size) -> (Tensor, Tensor, Tensor)")
 DISEN_OP(propagate,
          "(Tensor x, Tensor weight, Tensor? t_weight, Tensor? rows, " DISEN_PATTERN ") -> Tensor")
 DISEN_OP(propagate_backward,

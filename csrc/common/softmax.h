@@ -58,21 +58,23 @@ struct Unshifted {
 };
 
 struct Shifted {
-  const float* bias;
+  const float *bias, *own_bias;
   float unit;
-  Ints own;  // the key that each lane of the first vector leaves out
+  Ints own;  // the own key of each lane of the first vector
 
   DISEN_INLINE Vec operator()(int64_t key, int v, Vec score) const {
-    const Vec shifted = score + bias[key] * unit;
-    return own == static_cast<int32_t>(key - v * kLanes) ? splat(-__builtin_inff()) : shifted;
+    const Vec instead = splat(own_bias ? own_bias[key] : -__builtin_inff());
+    const Ints is_own = own == static_cast<int32_t>(key - v * kLanes);
+    return score + (is_own ? instead : splat(bias[key])) * unit;
   }
   DISEN_INLINE static Vec in_range(Vec score) { return at_least(splat(-127.0f), score); }
 };
 
 // Changes to a block's scores.
 struct Offsets {
-  const float* bias = nullptr;  // [keys], added to them. The largest must be 0
-  int64_t own = -1;             // if 0 or more, query i leaves out key own + i
+  const float* bias = nullptr;      // [keys], added to them. The largest must be 0
+  int64_t own = -1;                 // if 0 or more, query i leaves out key own + i
+  const float* own_bias = nullptr;  // [keys]: it keeps that key after all, with this for its bias
 
   // body(shift) for the chunk and the panel that start here, whose scores are times `unit`.
   template <class Body>
@@ -81,7 +83,7 @@ struct Offsets {
     const int64_t diagonal = own + lane - first;
     const bool meets = own >= 0 && diagonal > -kPanel && diagonal < kKeyChunk;
     if (!bias && !meets) return body(Unshifted{});
-    Shifted shift{bias ? bias + first : kNone, unit, {}};
+    Shifted shift{bias ? bias + first : kNone, own_bias ? own_bias + first : nullptr, unit, {}};
     for (int i = 0; i < kLanes; ++i) shift.own[i] = (meets ? diagonal : kKeyChunk) + i;
     body(shift);
   }

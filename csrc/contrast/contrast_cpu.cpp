@@ -5,6 +5,7 @@
 #include "contrast/contrast_cpu.h"
 
 #include "contrast/contrast.h"
+#include "contrast/repeats_cpu.h"
 
 namespace disen::DISEN_BACKEND {
 
@@ -42,7 +43,8 @@ void push_keys(Keys keys, const Push& push, float scale, const Normaliser& norm,
 namespace {
 
 // `pairs` is each head's negatives in bfloat16, or null for float32 products.
-void contrast(Context& context, const ContrastArgs& args, const HeadKeys& negatives, float* pairs) {
+void contrast(Context& context, const ContrastArgs& args, const HeadKeys& negatives, float* pairs,
+              Offsets offsets) {
   const int64_t width = args.width, padded = round_up(width, kLanes), stride = args.heads * width;
   const int64_t panels = args.heads * ceil_div(args.rows, kPanel);
   const int64_t kept = args.grad_negative ? args.negatives : 0;
@@ -58,7 +60,7 @@ void contrast(Context& context, const ContrastArgs& args, const HeadKeys& negati
     const FlushDenormals flush;
     float *queries = buffers[worker], *mean = queries + spread_stride(padded) * kBlock;
     float *tops = mean + padded * kBlock, *weights = tops + chunks * kBlock;
-    Sweep work{queries, args.grad_anchor ? mean : nullptr, weights, kept ? tops : nullptr};
+    Sweep work{queries, args.grad_anchor ? mean : nullptr, weights, kept ? tops : nullptr, offsets};
     if (kept) clear(grad_negative[worker], kept * padded);
     for_blocks(first_panel, last_panel, args.rows, [&](int64_t head, int64_t first, int64_t count) {
       const Keys keys = negatives[head];
@@ -98,6 +100,58 @@ void contrast(Context& context, const ContrastArgs& args, const HeadKeys& negati
   });
 }
 
+void contrast(Context& context, const ContrastArgs& args, Offsets offsets = {}) {
+  const HeadKeys negatives(context, args.negative, args.negatives, args.heads, args.width);
+  if (!PairedKeys::suits(args.bf16 && args.units, args.inverse_temperature)) {
+    return contrast(context, args, negatives, nullptr, offsets);
+  }
+  const int64_t size = PairedKeys::floats(args.negatives, args.width);
+  const int64_t chunks = ceil_div(args.negatives, kKeyChunk);
+  float* pairs = scratch<float>(context, args.heads * size);
+  for_rows(context, args.heads * chunks, kKeyChunk * args.width, [&](int64_t task) {
+    PairedKeys(negatives[task / chunks], pairs + task / chunks * size)
+        .pair(task % chunks * kKeyChunk);
+  });
+  contrast(context, args, negatives, pairs, offsets);
+}
+
+// Sweeps one row of each group, weighted by the group's size, and shares the results out.
+void contrast_groups(Context& context, const ContrastArgs& args, const Repeats& repeats) {
+  const int64_t groups = repeats.groups, width = args.width;
+  const auto room = [&](bool wanted, int64_t each) {
+    return wanted ? scratch<float>(context, groups * each) : nullptr;
+  };
+  float *anchor = room(true, width), *positive = room(true, width), *weight = room(true, 1);
+  float *bias = room(args.paired, 1), *own_bias = room(args.exclude, 1);
+  for_rows(context, groups, 2 * width, [&](int64_t group) {
+    const int64_t row = repeats.first[group];
+    const float size = repeats.size[group];
+    scale_row(anchor + group * width, args.anchor + row * width, 1, width);
+    scale_row(positive + group * width, args.positive + row * width, 1, width);
+    weight[group] = size * (args.row_weight ? args.row_weight[row] : 1);
+    if (bias) bias[group] = logf(size / repeats.largest) / args.inverse_temperature;
+    if (own_bias) own_bias[group] = logf((size - 1) / repeats.largest) / args.inverse_temperature;
+  });
+  ContrastArgs few = args;
+  few.rows = groups, few.row_weight = weight, few.anchor = anchor, few.positive = positive;
+  few.loss = room(true, 1);
+  few.grad_anchor = room(args.grad_anchor, width);
+  few.grad_positive = room(args.grad_positive, width);
+  if (args.paired) few.negatives = groups, few.negative = positive;
+  if (args.paired && args.grad_negative) few.grad_negative = few.grad_positive;
+  contrast(context, few, {.bias = bias, .own_bias = own_bias});
+
+  const float unbiased = args.paired ? logf(repeats.largest) : 0;
+  for_rows(context, args.rows, 2 * width, [&](int64_t row) {
+    const int64_t group = repeats.group[row], from = group * width, to = row * width;
+    const float share = 1.0f / repeats.size[group];
+    args.loss[row] = few.loss[group] * share + weight_of(args, row) * unbiased;
+    if (args.grad_anchor) scale_row(args.grad_anchor + to, few.grad_anchor + from, share, width);
+    if (args.grad_positive)
+      scale_row(args.grad_positive + to, few.grad_positive + from, share, width);
+  });
+}
+
 }  // namespace
 
 void run(Context& context, const ContrastArgs& args) {
@@ -107,18 +161,12 @@ void run(Context& context, const ContrastArgs& args) {
     if (args.grad_positive) clear(args.grad_positive, args.width);
     return;
   }
-  const HeadKeys negatives(context, args.negative, args.negatives, args.heads, args.width);
-  if (!PairedKeys::suits(args.bf16 && args.units, args.inverse_temperature)) {
-    return contrast(context, args, negatives, nullptr);
+  if (args.heads == 1 && args.rows > kBlock && args.negatives >= Repeats::kFewestNegatives) {
+    const Repeats repeats(context, args);
+    const int64_t spared = args.rows - repeats.groups;
+    if (spared > args.rows / 32) return contrast_groups(context, args, repeats);
   }
-  const int64_t size = PairedKeys::floats(args.negatives, args.width);
-  const int64_t chunks = ceil_div(args.negatives, kKeyChunk);
-  float* pairs = scratch<float>(context, args.heads * size);
-  for_rows(context, args.heads * chunks, kKeyChunk * args.width, [&](int64_t task) {
-    PairedKeys(negatives[task / chunks], pairs + task / chunks * size)
-        .pair(task % chunks * kKeyChunk);
-  });
-  contrast(context, args, negatives, pairs);
+  contrast(context, args);
 }
 
 }  // namespace disen::DISEN_BACKEND

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from disen_ops.compat import structure, torch_calls
 from disen_ops.compat.imports import Supplier
+from disen_ops.compat.masks import speed_up_masks
+from disen_ops.compat.optimizers import fuse_adam
 from disen_ops.compat.patches import Patches
 from disen_ops.compat.report import Report
 
@@ -27,8 +29,9 @@ _PRODUCTS = (
 def accelerate() -> Acceleration:
     """Sends torch's sparse products to our kernels, and supplies torch_sparse and torch_scatter.
 
-    Call it before the imports of the code to speed up. It holds for the whole process until
-    `undo()`, or the end of a `with` block. A second call returns the same object.
+    On a CPU it also speeds up Adam and indexing by a long mask. Call it before the imports of the
+    code to speed up. It holds for the whole process until `undo()`, or the end of a `with` block.
+    A second call returns the same object.
     """
     return Acceleration.active or Acceleration()
 
@@ -43,6 +46,8 @@ class Acceleration:
             self._patches.divert(owner, name, ours, label, _has_sparse_factor)
         self._patches.divert(torch.sparse, "sum", torch_calls.sparse_sum, "torch.sparse.sum")
         self._patches.divert(Tensor, "coalesce", torch_calls.coalesce, "coalesce", _is_uncoalesced)
+        fuse_adam(self._patches)
+        speed_up_masks(self._patches)
         _pass_to_children(self._patches)
         self._report = Report()
         Acceleration.active = self

@@ -14,7 +14,8 @@ from torch import Tensor
 from disen_ops import transforms
 from disen_ops.compat.product import product
 from disen_ops.functional import add_at
-from disen_ops.graph import Graph
+from disen_ops.graph import Graph, sorted_edges
+from disen_ops.graph.csr import slots_of
 from disen_ops.ops.registry import wants_grad
 
 MAX_STRUCTURES = 8
@@ -26,22 +27,40 @@ _EDGE_BYTES = 76
 
 
 class Structure:
-    """`rows` holds each edge's row, or with `compressed` the offsets of CSR."""
+    """`rows` holds each edge's row, or with `compressed` the offsets of CSR.
+
+    `values`, if `weighted` is about to get them, are put in order along with the edges.
+    """
 
     def __init__(
-        self, rows: Tensor, cols: Tensor, shape: tuple[int, int], compressed: bool = False
+        self,
+        rows: Tensor,
+        cols: Tensor,
+        shape: tuple[int, int],
+        compressed: bool = False,
+        values: Tensor | None = None,
     ) -> None:
         self.rows, self.cols, self.compressed = rows.clone(), cols.clone(), compressed
         rows = torch.repeat_interleave(rows.diff()) if compressed else rows
-        self.graph, slots = Graph.with_slots(rows, cols, shape)
-        in_order = torch.equal(slots, torch.arange(len(slots), device=slots.device))
-        self.slots = None if in_order else slots
+        graph, sources, is_first = sorted_edges(rows, cols, shape, values)
+        self.slots = slots_of(sources, is_first) if graph.num_edges < len(cols) else None
+        self.sources = sources if self.slots is None else None
         self.sole_owner: weakref.ref[Tensor] | None = None
         self._last_weighted: tuple[Tensor, Graph] | None = None
-        parts = *vars(self.graph).values(), self.rows, self.cols, self.slots
+        if values is None:
+            self.graph = graph
+        elif self.slots is None:
+            self.graph, self._last_weighted = graph.binary(), (values.clone(), graph)
+        else:
+            self.graph = graph.with_weight(self.slots.bincount())
+        parts = *vars(self.graph).values(), self.rows, self.cols, self.slots, self.sources
         self.nbytes = sum({id(part): part.nbytes for part in parts if part is not None}.values())
         self.nbytes += 5 * self.graph.weight.nbytes  # for `gcn_normalized` and `weighted`
         self.offset_bytes = max(0, self.nbytes - _EDGE_BYTES * len(cols))
+
+    @property
+    def is_in_order(self) -> bool:
+        return self.slots is None and self.sources is None
 
     def matches(self, rows: Tensor, cols: Tensor, shape: tuple[int, int], compressed: bool) -> bool:
         same_kind = (shape, compressed) == (self.graph.shape, self.compressed)
@@ -49,7 +68,9 @@ class Structure:
 
     def merged(self, values: Tensor) -> Tensor:
         """From the caller's order to the graph's, with repeats added."""
-        return values if self.slots is None else add_at(values, self.slots, self.graph.num_edges)
+        if self.slots is not None:
+            return add_at(values, self.slots, self.graph.num_edges)
+        return values if self.sources is None else values.index_select(0, self.sources)
 
     def weighted(self, values: Tensor) -> Graph:
         """The graph with constant `values`. The last are kept, as most callers pass them again."""
@@ -135,6 +156,7 @@ def structure_of(
     shape: tuple[int, int],
     compressed: bool = False,
     owner: Tensor | None = None,
+    values: Tensor | None = None,
 ) -> Structure:
     """`owner` is the sparse tensor that holds the indices, if there is one."""
     key = rows, cols, shape, compressed
@@ -143,7 +165,7 @@ def structure_of(
         if found is None:
             _forget_spent()
             with torch.inference_mode(False):  # or it could never be used in training
-                found = Structure(*key)
+                found = Structure(*key, values)
             found.sole_owner = None if owner is None else weakref.ref(owner)
         elif found.sole_owner and (owner is None or found.sole_owner() is not owner):
             found.sole_owner = None

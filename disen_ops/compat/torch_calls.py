@@ -113,15 +113,16 @@ def _ends_in_values(node: Any) -> bool:
     return name.startswith(_FROM_VALUES)
 
 
-def _looked_up(matrix: Tensor) -> tuple[Structure, Tensor] | None:
-    """Its structure, and its values as they are stored."""
+def _looked_up(matrix: Tensor, as_weights: bool = False) -> tuple[Structure, Tensor] | None:
+    """Its structure, and its values as they are stored, which may be wanted as constant weights."""
     plain, (height, width) = matrix.detach(), matrix.shape
     if matrix.is_sparse:
         (rows, cols), values = plain._indices(), plain._values()
     else:
         rows, cols, values = plain.crow_indices(), plain.col_indices(), plain.values()
+    key = rows, cols, (height, width), not matrix.is_sparse
     try:
-        return structure_of(rows, cols, (height, width), not matrix.is_sparse, matrix), values
+        return structure_of(*key, matrix, values if as_weights else None), values
     except ValueError:  # too large for a Graph, or with indices for torch to complain of
         return None
 
@@ -141,13 +142,14 @@ def _coo(graph: Graph, values: Tensor) -> Tensor:
 def _multiply(matrix: Tensor, x: Tensor, transposed: bool = False) -> Tensor | None:
     if len(x) != matrix.shape[0 if transposed else 1]:
         return None
-    if (found := _looked_up(matrix)) is None:
+    is_constant = not wants_grad(matrix)
+    if (found := _looked_up(matrix, is_constant)) is None:
         return None
     structure, values = found
-    if not wants_grad(matrix):
+    if is_constant:
         graph = structure.weighted(values)
         return product(graph.T if transposed else graph, x)
-    if not matrix.is_sparse and structure.slots is not None:  # no valid CSR: columns out of order
+    if not matrix.is_sparse and not structure.is_in_order:  # no valid CSR: columns out of order
         return None
     graph = structure.graph
     weight = _Weights.apply(matrix, values, structure)  # type: ignore[no-untyped-call]

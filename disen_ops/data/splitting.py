@@ -11,8 +11,7 @@ from disen_ops.data.events import Events
 from disen_ops.data.options import DataOptions
 from disen_ops.data.rows import mapped
 from disen_ops.data.split import DataError, Split, subset
-from disen_ops.graph import Graph
-from disen_ops.graph.csr import merged
+from disen_ops.graph import Graph, sorted_edges
 
 _TRAIN, _VALID, _TEST = range(3)
 _CHUNK = 1 << 16
@@ -89,14 +88,14 @@ def _merged(events: Events, options: DataOptions, name: str) -> tuple[Graph, Ten
     if events.times is None:
         graph, times = Graph.from_edges(events.users, events.items, shape, events.weights), None
     else:  # an interaction happens when it first does
-        parts, order, is_first = merged(events.users, events.items, shape, events.weights)
+        graph, order, is_first = sorted_edges(events.users, events.items, shape, events.weights)
         events.users = events.items = torch.zeros(0)
-        times, events.times = events.times.index_select(0, order), None
+        times = events.times if order is None else events.times.index_select(0, order)
+        events.times = None
         del order
         again = np.flatnonzero(~is_first.numpy())
         later, times = times[again], torch.from_numpy(times.numpy()[is_first.numpy()])
         times.scatter_reduce_(0, torch.from_numpy(again - np.arange(len(again)) - 1), later, "amin")
-        graph = Graph(*parts)
     events.users = events.items = torch.zeros(0)
     graph = graph.binary() if events.weights is None else graph
     _count(events.protocol["dropped"], "repeated", count - graph.num_edges)

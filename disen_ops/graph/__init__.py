@@ -19,10 +19,20 @@ from disen_ops.graph.arguments import (
     integers,
     require,
 )
-from disen_ops.graph.csr import NAMES, Parts, edge_rows, from_csr, mapped, merged, shared, starts_of
+from disen_ops.graph.csr import (
+    NAMES,
+    Parts,
+    edge_rows,
+    from_csr,
+    mapped,
+    merged,
+    shared,
+    slots_of,
+    starts_of,
+)
 from disen_ops.graph.sparse_like import SparseLike
 
-__all__ = ["MAX_SIZE", "Graph", "multiply_with"]
+__all__ = ["MAX_SIZE", "Graph", "multiply_with", "sorted_edges"]
 
 _product: Callable[[Graph, Tensor], Tensor]
 
@@ -77,16 +87,15 @@ class Graph(SparseLike):
             shape: (number of rows, number of columns).
             weight: [E], stored as float32. A learned weight goes to `propagate` instead.
         """
-        return _sound(merged(rows, cols, shape, weight)[0])
+        return sorted_edges(rows, cols, shape, weight)[0]
 
     @staticmethod
     def with_slots(
         rows: Any, cols: Any, shape: Sequence[int], weight: Any = None
     ) -> tuple[Graph, Tensor]:
         """`from_edges`, and the place in `edges()` of each edge that was given."""
-        parts, sources, is_first = merged(rows, cols, shape, weight)
-        slots = is_first.cumsum(0).sub_(1)
-        return _sound(parts), torch.empty_like(slots).scatter_(0, sources.long(), slots)
+        graph, sources, is_first = sorted_edges(rows, cols, shape, weight)
+        return graph, slots_of(sources, is_first)
 
     @staticmethod
     def from_scipy(matrix: Any) -> Graph:
@@ -272,6 +281,15 @@ class Graph(SparseLike):
 
     def __repr__(self) -> str:
         return f"Graph(shape={self.shape}, num_edges={self.num_edges}, device='{self.device}')"
+
+
+def sorted_edges(
+    rows: Any, cols: Any, shape: Sequence[int], weight: Any = None
+) -> tuple[Graph, Tensor | None, Tensor]:
+    """The graph; the given edges' sorted order, or None if they came in it; and, in that order,
+    which are no repeats."""
+    parts, sources, is_first = merged(rows, cols, shape, weight)
+    return _sound(parts), sources, is_first
 
 
 def _sound(parts: Parts) -> Graph:

@@ -15,8 +15,10 @@ Parts = tuple[Tensor, ...]
 NAMES = "offsets", "cols", "weight", "order", "t_offsets", "t_cols", "t_weight", "t_order"
 
 
-def merged(rows: Any, cols: Any, shape: Sequence[int], weight: Any) -> tuple[Parts, Tensor, Tensor]:
-    """The parts; the given edges' sorted order; and, in that order, which are no repeats."""
+def merged(
+    rows: Any, cols: Any, shape: Sequence[int], weight: Any
+) -> tuple[Parts, Tensor | None, Tensor]:
+    """As `sorted_edges`, with the graph's parts."""
     height, width = checked_shape(shape)
     rows = checked_ids("rows", rows, height)
     cols = checked_ids("cols", cols, width).to(rows.device)
@@ -26,11 +28,8 @@ def merged(rows: Any, cols: Any, shape: Sequence[int], weight: Any) -> tuple[Par
         weight = checked_weight(weight, len(cols)).to(cols.device)
     if presorted := _presorted(rows, cols, weight, height, width):
         return *presorted, torch.ones_like(cols, dtype=torch.bool)
-    sources = _sorted(cols, width)[1]
-    offsets, by_row = _sorted(rows.index_select(0, sources), height)[:2]
-    sources = sources.index_select(0, by_row)
-    del rows, by_row
-    cols = cols.index_select(0, sources)
+    offsets, cols, sources = _sorted_pairs(rows, cols, height, width)
+    del rows
     if weight is not None:
         weight = weight.index_select(0, sources)
     is_first = cols.new_empty(len(cols) + 1, dtype=torch.bool)
@@ -43,29 +42,41 @@ def merged(rows: Any, cols: Any, shape: Sequence[int], weight: Any) -> tuple[Par
         else:
             weight = torch.segment_reduce(weight.double(), "sum", offsets=starts).float()
         del starts
-    weight = torch.ones_like(cols, dtype=torch.float32) if weight is None else weight
     return from_csr(offsets, cols, weight, width), sources, is_first[:-1]
+
+
+def slots_of(sources: Tensor | None, is_first: Tensor) -> Tensor:
+    """From `merged`'s results, each given edge's place in the graph."""
+    slots = is_first.cumsum(0).sub_(1)
+    return slots if sources is None else torch.empty_like(slots).scatter_(0, sources.long(), slots)
 
 
 def _presorted(
     rows: Tensor, cols: Tensor, weight: Tensor | None, height: int, width: int
-) -> tuple[Parts, Tensor] | None:
+) -> tuple[Parts, Tensor | None] | None:
     """The parts and the sorted order, if the edges are distinct and come by row or by column.
 
     They are then the matrix or its transpose already, and so is any subset of them.
     """
     for major, minor, sizes in ((rows, cols, (height, width)), (cols, rows, (width, height))):
-        if len(major) > 1 and major.diff().min() < 0:
+        if (offsets := _offsets_if_sorted(major, minor, sizes[0])) is None:
             continue
-        offsets = starts_of(torch.bincount(major, minlength=sizes[0]))
-        if not rise_within_rows(offsets, minor):
-            continue
-        own = torch.ones_like(minor, dtype=torch.float32) if weight is None else weight.clone()
+        own = None if weight is None else weight.clone()
         parts = from_csr(offsets, minor.clone(), own, sizes[1], major)
         if major is rows:
-            return parts, torch.arange(len(rows), dtype=torch.int32, device=rows.device)
+            return parts, None
         return parts[4:] + parts[:4], parts[7]
     return None
+
+
+def _offsets_if_sorted(major: Tensor, minor: Tensor, size: int) -> Tensor | None:
+    if _has_kernels(major):
+        offsets: Tensor = torch.ops.disen.sorted_offsets(major, minor, size)
+        return offsets if len(offsets) else None
+    if len(major) > 1 and major.diff().min() < 0:
+        return None
+    offsets = starts_of(torch.bincount(major, minlength=size))
+    return offsets if rise_within_rows(offsets, minor) else None
 
 
 def rise_within_rows(offsets: Tensor, cols: Tensor) -> bool:
@@ -75,25 +86,42 @@ def rise_within_rows(offsets: Tensor, cols: Tensor) -> bool:
 
 
 def from_csr(
-    offsets: Tensor, cols: Tensor, weight: Tensor, width: int, rows: Tensor | None = None
+    offsets: Tensor, cols: Tensor, weight: Tensor | None, width: int, rows: Tensor | None = None
 ) -> Parts:
-    """`rows`, each edge's, saves a pass where the caller has them."""
-    t_offsets, t_order, order = _sorted(cols, width)
-    t_cols = (edge_rows(offsets) if rows is None else rows).index_select(0, t_order)
-    t_weight = shared(weight.index_select(0, t_order), weight)
+    """The default weight is 1. `rows`, each edge's, saves a pass where the caller has them."""
+    rows = edge_rows(offsets) if rows is None else rows
+    t_offsets, t_cols, t_weight, t_order, order = _transposed(rows, cols, weight, width)
+    if weight is None:
+        weight = t_weight = torch.ones_like(cols, dtype=torch.float32)
+    else:
+        t_weight = shared(t_weight, weight)
     if torch.equal(offsets, t_offsets) and torch.equal(cols, t_cols):
         return offsets, cols, weight, order, offsets, cols, t_weight, order
     return offsets, cols, weight, order, t_offsets, t_cols, t_weight, t_order
 
 
-def _sorted(ids: Tensor, size: int) -> tuple[Tensor, ...]:
-    """A stable sort of int32 ids: where each id starts, the order, and the order's inverse."""
-    if ids.is_cpu and native.library is not None and not torch.compiler.is_compiling():
-        return tuple(torch.ops.disen.sort_ids(ids, size))
-    sources = ids.argsort(stable=True)
-    places = torch.arange(len(ids), dtype=torch.int32, device=ids.device)
+def _has_kernels(ids: Tensor) -> bool:
+    return ids.is_cpu and native.library is not None and not torch.compiler.is_compiling()
+
+
+def _transposed(rows: Tensor, cols: Tensor, weight: Tensor | None, width: int) -> tuple[Any, ...]:
+    """A stable sort by column: the offsets, rows and weights, the order, and its inverse."""
+    if _has_kernels(cols):
+        return tuple(torch.ops.disen.transpose_edges(rows, cols, weight, width))
+    sources = cols.argsort(stable=True)
+    places = torch.arange(len(cols), dtype=torch.int32, device=cols.device)
     places = torch.empty_like(places).scatter_(0, sources, places)
-    return starts_of(torch.bincount(ids, minlength=size)), sources.int(), places
+    t_rows, t_weight = (t if t is None else t.index_select(0, sources) for t in (rows, weight))
+    return starts_of(torch.bincount(cols, minlength=width)), t_rows, t_weight, sources.int(), places
+
+
+def _sorted_pairs(rows: Tensor, cols: Tensor, height: int, width: int) -> tuple[Tensor, ...]:
+    """A stable sort by row and then column: the rows' offsets, the columns, and the order."""
+    if _has_kernels(rows):
+        return tuple(torch.ops.disen.sort_pairs(rows, cols, height, width))
+    sources = (rows.long() * width + cols).argsort(stable=True)
+    offsets = starts_of(torch.bincount(rows, minlength=height))
+    return offsets, cols.index_select(0, sources), sources.int()
 
 
 def starts_of(counts: Tensor) -> Tensor:
