@@ -129,13 +129,19 @@ void exponentiate_panel(int64_t count, const float* scores, const float* top, fl
 template <int kStride = kBlock, int V = kPanelVectors, class Shift = Unshifted>
 void bounded_panel(Keys keys, const float* queries, float* weights, float* total,
                    Shift shift = {}) {
-  Vec sum[V] = {};
   product<V>(keys.count, keys.width, keys.by_key(), {queries, kStride},
-             [&](int64_t key, int v, Vec score) DISEN_LAMBDA {
-               const Vec weight = exp2_in_range(shift.in_range(shift(key, v, score)));
-               store(weights + key * kStride + v * kLanes, weight);
-               sum[v] += weight;
-             });
+             [&](int64_t key, int v, Vec score)
+                 DISEN_LAMBDA { store(weights + key * kStride + v * kLanes, score); });
+  Vec sum[V] = {};  // in a loop of its own, as a tile leaves no registers for the polynomial
+  for (int64_t key = 0; key < keys.count; ++key) {
+    DISEN_UNROLL
+    for (int v = 0; v < V; ++v) {
+      float* at = weights + key * kStride + v * kLanes;
+      const Vec weight = exp2_in_range(shift.in_range(shift(key, v, load(at))));
+      store(at, weight);
+      sum[v] += weight;
+    }
+  }
   DISEN_UNROLL
   for (int v = 0; v < V; ++v) store(total + v * kLanes, load(total + v * kLanes) + sum[v]);
 }
