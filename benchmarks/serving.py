@@ -93,11 +93,15 @@ def choosing(name):
         scorers = validated(problem, run.tables[0], 0, baselines=True, has_valid=True)[0]
         scored(judge, scorers, "test", baselines=True)
 
-    return {
-        "full": judge(RandomWalk.on(problem, WalkConfig(**chosen["walk"])), "test")[0]["recall@20"],
-        "kept": run.evaluate(using="walk")["recall@20"],
-        "seconds": seconds(compare),
+    full = RandomWalk.on(problem, WalkConfig(**chosen["walk"]))
+    found = {
+        part: {
+            "full": judge(full, part)[0]["recall@20"],
+            "kept": run.metrics["baselines"]["walk"][part]["recall@20"],
+        }
+        for part in ("valid", "test")
     }
+    return found | {"seconds": seconds(compare)}
 
 
 def asking(recommend, users):
@@ -182,13 +186,14 @@ def tables(found):
             ),
         ),
         "choosing": table(
-            ["Data", "Full walk", "Neighbours", "Kept", "Whole comparison, seconds"],
+            ["Data", "Validation", "Test", "Whole comparison, seconds"],
             (
                 [
                     n,
-                    f"{r['full']:.4f}",
-                    f"{r['kept']:.4f}",
-                    f"{r['kept'] / r['full']:.1%}",
+                    *(
+                        f"{x['kept']:.4f} of {x['full']:.4f}: {x['kept'] / x['full']:.1%}"
+                        for x in (r["valid"], r["test"])
+                    ),
                     f"{r['seconds']:.1f}",
                 ]
                 for n, r in cases("choosing")
@@ -225,7 +230,7 @@ def tables(found):
 
 if __name__ == "__main__":
     plan = {"building": building}
-    for case, names in ((choosing, SPARSE), (lists, SPARSE[::2]), (updating, SPARSE[:2])):
+    for case, names in ((choosing, SPARSE), (lists, SPARSE[::2]), (updating, SPARSE)):
         plan |= {f"{case.__name__} {name}": functools.partial(case, name) for name in names}
     stored.measure("serving", plan)
     (ROOT / "docs/serving.md").write_text(filled("docs/serving.md", tables(stored.read("serving"))))

@@ -13,8 +13,10 @@ from disen_ops.data.split import Split
 from disen_ops.models.base import Model
 from disen_ops.training.trainer import Trainer, built
 
-SHARE, FEWEST_STEPS = 0.15, 8
+SHARE, FEWEST_STEPS = 0.25, 8
 """How long it trains: this share of the steps that it has had, but at least this many."""
+RATE = 0.5
+"""Of the learning rate. A new Adam takes full steps at first, which undo some of the training."""
 
 
 def continued(model: Model, old: Data, new: Data, seed: int, steps_trained: int) -> Model:
@@ -26,9 +28,12 @@ def continued(model: Model, old: Data, new: Data, seed: int, steps_trained: int)
     grown = built(type(model), new, config, seed, device, started=False)
     if _inherit(grown, model, domains_of(new), domains_of(old)):
         steps_trained = min(steps_trained, max(FEWEST_STEPS, math.ceil(SHARE * steps_trained)))
+        rate = RATE
     else:
-        grown = built(type(model), new, config, seed, device)
+        grown, rate = built(type(model), new, config, seed, device), 1.0
     trainer = Trainer(grown, new, dataclasses.replace(config, patience=0), seed + 1)
+    for group in trainer.optimizer.param_groups:
+        group["lr"] *= rate
     trainer.train_for(steps_trained)
     return grown.eval()
 
