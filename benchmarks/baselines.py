@@ -12,6 +12,7 @@ from disen_ops.data.problem import problems_of
 from disen_ops.data.split import union
 from disen_ops.evaluation.protocols import Validation, judge_of
 from disen_ops.models import Embeddings, LightGCN, LightGCNConfig, Model, whole_graph
+from disen_ops.models.disco import LOCAL_SHARE
 
 CPU = torch.device("cpu")
 LADDERS = {"alpha": (1, 3, 10, 30, 100), "regularization": (3, 10, 30, 100, 300, 1000)}
@@ -83,7 +84,7 @@ class JointLightGCN(Model):
         graph, self.places = joint_graph(a, b, overlap)
         self.inner, self.users = LightGCN(graph, config), (a.shape[0], b.shape[0])
         pairs = list(zip((a, b), overlap.T, strict=True))
-        self.counts = [g.select(ids).T.degrees() + 0.1 * g.T.degrees() for g, ids in pairs]
+        self.counts = [g.select(ids).T.degrees() + LOCAL_SHARE * g.T.degrees() for g, ids in pairs]
         self.shared = torch.nn.ModuleList(
             whole_graph.Edges(g.select(i), config, 0.1) for g, i in pairs
         )

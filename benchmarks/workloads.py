@@ -150,7 +150,10 @@ def softmax_loss(device="cpu", dim=128, negatives=512, present=None, data=GOWALL
     name = f"softmax_loss, D {dim}, {negatives} negatives{_on(data)}"
     name += f", {present} users" if present else ""
     flops = 6 * (present or graph.shape[0]) * negatives * dim
-    return Workload(name, calls, 2.5, flops, device)
+    workload = Workload(name, calls, 2.5, flops, device)
+    if data == "hub":  # the rivals add a million terms in one float32 sum, and err by up to 1%
+        workload.tolerance = 0.02
+    return workload
 
 
 def masked_propagate(device="cpu", dim=32, data=GOWALLA, slow_rivals="compiled"):

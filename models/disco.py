@@ -29,7 +29,7 @@ from disen_ops.models.whole_graph import Edges, RecipeConfig
 from disen_ops.ops.unit import unit
 
 _COMPARISON_BYTES = 550_000_000  # the scores that choosing the item walk across domains holds
-_LOCAL_SHARE = 0.1  # what a user of one domain adds to an item's popularity with newcomers
+LOCAL_SHARE = 0.1  # what a user of one domain adds to an item's popularity with newcomers
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -217,7 +217,7 @@ class Domain(nn.Module):
         users, visitors = self.preference(users), self.preference(self.decoder(visitors))
         if not (self.edges and self.shared_edges):
             return Embeddings(users, items.flatten(1), visitors)
-        counts = self.shared_edges.counts + _LOCAL_SHARE * self.edges.counts
+        counts = self.shared_edges.counts + LOCAL_SHARE * self.edges.counts
         return Embeddings(
             whole_graph.scoring_users(users, self.edges.popularity),
             whole_graph.scoring_items(items.flatten(1), counts),

@@ -157,7 +157,7 @@ def test_threads_build_the_same_graph_as_torch(order, monkeypatch):
         index = index.unique(dim=1) if order == "by row" else index.flip(0).unique(dim=1).flip(0)
     edges = *index, (1_800, 700), torch.rand(index.shape[1])
     graph, slots = Graph.with_slots(*edges)
-    monkeypatch.setattr(csr, "_has_kernels", lambda _: False)
+    monkeypatch.setattr(csr, "has_kernels", lambda _: False)
     expected, expected_slots = Graph.with_slots(*edges)
     torch.testing.assert_close(vars(graph), vars(expected), rtol=0, atol=0)
     assert torch.equal(slots, expected_slots)

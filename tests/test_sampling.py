@@ -16,7 +16,10 @@ GRAPH = Graph.from_edges([0, 0, 0, 0, 1, 3, 3, 3], [0, 1, 2, 3, 2, 0, 1, 3], (4,
 def test_lists_exactly_the_unseen_items(seed, pattern, users, items):
     torch.manual_seed(seed)
     graph = random_graph(pattern, users, items)
-    found = NegativeSampler(graph).nth_unseen(torch.arange(users)[:, None], torch.arange(items))
+    sampler, asked = NegativeSampler(graph), (torch.arange(users)[:, None], torch.arange(items))
+    found = sampler.nth_unseen(*asked)
+    assert len(sampler.keys.values) == graph.num_edges  # from here on it searches as on a GPU
+    assert torch.equal(sampler.nth_unseen(*asked), found)
     for row, seen in zip(found.tolist(), graph.to_torch().to_dense(), strict=True):
         unseen = (seen == 0).nonzero()[:, 0].tolist()
         assert row == unseen + [-1] * (items - len(unseen))

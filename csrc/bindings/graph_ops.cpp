@@ -1,4 +1,5 @@
-// torch.ops.disen: the ops that build a graph on a CPU. graph/csr.py has their twins in torch.
+// torch.ops.disen: the ops that build a graph on a CPU, and search one. Their callers, in
+// graph/csr.py and data/sampling.py, have their twins in torch.
 #include "bindings/counting_sort.h"
 
 namespace disen {
@@ -75,9 +76,10 @@ Tensor sorted_offsets(Tensor major, Tensor minor, int64_t size) {
   return offsets;
 }
 
-// Sorts pairs by row and then column, stably: the rows' offsets, the columns, and the order.
-std::tuple<Tensor, Tensor, Tensor> sort_pairs(Tensor rows, Tensor cols, int64_t height,
-                                              int64_t width) {
+// Sorts pairs by row and then column, stably: the rows' offsets, the columns, the order, and in
+// that order which pairs are no repeats.
+std::tuple<Tensor, Tensor, Tensor, Tensor> sort_pairs(Tensor rows, Tensor cols, int64_t height,
+                                                      int64_t width) {
   Call call("sort_pairs", rows);
   const int64_t count = rows.numel();
   const int32_t* row = ids_of(call, rows, "rows", count);
@@ -99,7 +101,54 @@ std::tuple<Tensor, Tensor, Tensor> sort_pairs(Tensor rows, Tensor cols, int64_t 
       to[place] = col, from[place] = edges[at].source;
     };
   });
-  return {by_row.offsets, sorted, sources};
+  const Tensor is_first = call.empty({count}, true, ScalarType::Bool);
+  bool* flags = data<bool>(is_first);
+  for (int64_t at = 1; at < count; ++at) flags[at] = to[at] != to[at - 1];
+  for (const int64_t* start = data<int64_t>(by_row.offsets); *start < count; ++start)
+    flags[*start] = true;
+  return {by_row.offsets, sorted, sources, is_first};
+}
+
+// Each edge's row, counted from the first of the offsets.
+Tensor edge_rows(Tensor offsets) {
+  Call call("edge_rows", offsets);
+  const int64_t rows = offsets.numel() - 1;
+  call.require(offsets.is_cpu() && rows >= 0 && rows <= INT32_MAX, "offsets must be a graph's");
+  const int64_t* starts = call.input<int64_t>(offsets, "offsets", {rows + 1});
+  call.require(starts[0] >= 0 && std::is_sorted(starts, starts + rows + 1), "offsets must rise");
+  const Tensor out = integers(call, starts[rows] - starts[0]);
+  Shares(call, rows).run([=, ids = data<int32_t>(out)](int64_t first, int64_t last, int) {
+    for (int64_t row = first; row < last; ++row)
+      std::fill(ids + (starts[row] - starts[0]), ids + (starts[row + 1] - starts[0]), row);
+  });
+  return out;
+}
+
+// For each of `rows`, the n-th column, from 0, where it has no edge; or -1 where it has no more.
+Tensor nth_absent(Tensor rows, Tensor n, Tensor offsets, Tensor cols, int64_t width) {
+  Call call("nth_absent", rows);
+  call.require(rows.is_cpu(), "rows must be on the CPU");
+  const Csr graph = call.csr(offsets, cols, width);
+  const Selection asked = call.selection(rows, graph.rows);
+  const int64_t* wanted = call.input<int64_t>(n, "n", {asked.count});
+  const Tensor out = call.empty({asked.count}, true, ScalarType::Long);
+  const auto start = [=](int64_t row) {
+    return std::clamp<int64_t>(graph.offsets[row], 0, graph.edges);
+  };
+  Shares(call, asked.count).run([=, found = data<int64_t>(out)](int64_t first, int64_t last, int) {
+    for (int64_t at = first; at < last; ++at) {
+      __builtin_prefetch(graph.cols + start(asked.ids[smaller(at + 8, last - 1)]));
+      const int64_t begin = start(asked.ids[at]), degree = start(asked.ids[at] + 1) - begin;
+      // cols[i] - i columns are absent before a row's edge i. The search has no branch to miss.
+      int64_t passed = 0;
+      for (int64_t left = degree; left > 0; left /= 2) {
+        const int64_t probe = passed + left / 2;
+        passed += (left - left / 2) & -int64_t{graph.cols[begin + probe] - probe <= wanted[at]};
+      }
+      found[at] = wanted[at] < width - degree ? wanted[at] + passed : -1;
+    }
+  });
+  return out;
 }
 
 }  // namespace
@@ -109,6 +158,8 @@ DISEN_OP(transpose_edges,
          "Tensor, Tensor)")
 DISEN_OP(sorted_offsets, "(Tensor major, Tensor minor, int size) -> Tensor")
 DISEN_OP(sort_pairs,
-         "(Tensor rows, Tensor cols, int height, int width) -> (Tensor, Tensor, Tensor)")
+         "(Tensor rows, Tensor cols, int height, int width) -> (Tensor, Tensor, Tensor, Tensor)")
+DISEN_OP(edge_rows, "(Tensor offsets) -> Tensor")
+DISEN_OP(nth_absent, "(Tensor rows, Tensor n, Tensor offsets, Tensor cols, int width) -> Tensor")
 
 }  // namespace disen

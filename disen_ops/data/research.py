@@ -25,6 +25,8 @@ def read_research(folder: Path, options: DataOptions | None = None) -> Split:
         sources.append(read_file(file, options, sources[0].kind if sources else train))
     if unread := folders.unread_files(folder, parts):
         sources[0].notes.append(f"not read, as their names are not the usual: {', '.join(unread)}")
+    if options.time_column or options.time_format:
+        sources[0].notes.append("the times are not used, as the folder is already split")
     is_table = sources[0].kind == "table"
     events = to_events(sources, options, str(folder))
     events.protocol = {

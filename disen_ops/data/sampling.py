@@ -1,5 +1,6 @@
 """Samplers of edges and negatives. They draw on the graph's device, and never wait for it."""
 
+import functools
 from collections.abc import Iterator
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from disen_ops.data.errors import DataError
 from disen_ops.graph import Graph
+from disen_ops.graph.csr import has_kernels
 from disen_ops.randomness import generator
 
 
@@ -43,14 +45,30 @@ class NegativeSampler:
     def __init__(self, seen: Graph) -> None:
         self.offsets, self.items = seen.offsets, seen.shape[1]
         self.unseen = self.items - seen.degrees()
-        # For each edge, how many unseen items come before it; then each user gets its own range.
-        starts = seen.offsets[:-1] + self.items * torch.arange(seen.shape[0], device=seen.device)
-        keys = starts.repeat_interleave(seen.degrees(), output_size=seen.num_edges)
-        places = torch.arange(seen.num_edges, dtype=torch.int32, device=seen.device)
-        self.keys = Column(keys.add_(places.neg_().add_(seen.cols)))
+        self._cols: Tensor | None = seen.cols
+        if not has_kernels(seen.cols):
+            _ = self.keys
+
+    @functools.cached_property
+    def keys(self) -> Column:
+        """For each edge, how many unseen items come before it; then each user gets its own range.
+
+        They replace the graph's columns, which only the CPU's kernel can search row by row.
+        """
+        cols, self._cols, device = self._cols, None, self.offsets.device
+        assert cols is not None
+        starts = self.offsets[:-1] + self.items * torch.arange(len(self.unseen), device=device)
+        keys = starts.repeat_interleave(self.offsets.diff(), output_size=len(cols))
+        places = torch.arange(len(cols), dtype=torch.int32, device=device)
+        return Column(keys.add_(places.neg_().add_(cols)))
 
     def nth_unseen(self, users: Tensor, n: Tensor) -> Tensor:
         """Each user's n-th unseen item, from 0; or -1 where it has no more."""
+        if self._cols is not None:
+            users, n = torch.broadcast_tensors(users.long(), n)
+            graph = self.offsets, self._cols, self.items
+            found: Tensor = torch.ops.disen.nth_absent(users.flatten(), n.flatten(), *graph)
+            return found.view(n.shape)
         passed = self.keys.count_up_to(users * self.items + n)
         return torch.where(n < self.unseen[users], n + passed - self.offsets[users], -1)
 

@@ -28,21 +28,19 @@ def merged(
         weight = checked_weight(weight, len(cols)).to(cols.device)
     if presorted := _presorted(rows, cols, weight, height, width):
         return *presorted, torch.ones_like(cols, dtype=torch.bool)
-    offsets, cols, sources = _sorted_pairs(rows, cols, height, width)
+    offsets, cols, sources, is_first = _sorted_pairs(rows, cols, height, width)
     del rows
     if weight is not None:
         weight = weight.index_select(0, sources)
-    is_first = cols.new_empty(len(cols) + 1, dtype=torch.bool)
-    torch.ne(cols[1:], cols[:-1], out=is_first[1:-1])
-    if is_first.index_fill_(0, offsets, True).count_nonzero() < len(is_first):
-        starts = is_first.nonzero()[:, 0]
+    if not is_first.all():
+        starts = torch.nn.functional.pad(is_first, (0, 1), value=True).nonzero()[:, 0]
         offsets, cols = torch.searchsorted(starts, offsets), cols.index_select(0, starts[:-1])
         if weight is None:
             weight = starts.diff().float()
         else:
             weight = torch.segment_reduce(weight.double(), "sum", offsets=starts).float()
         del starts
-    return from_csr(offsets, cols, weight, width), sources, is_first[:-1]
+    return from_csr(offsets, cols, weight, width), sources, is_first
 
 
 def slots_of(sources: Tensor | None, is_first: Tensor) -> Tensor:
@@ -70,7 +68,7 @@ def _presorted(
 
 
 def _offsets_if_sorted(major: Tensor, minor: Tensor, size: int) -> Tensor | None:
-    if _has_kernels(major):
+    if has_kernels(major):
         offsets: Tensor = torch.ops.disen.sorted_offsets(major, minor, size)
         return offsets if len(offsets) else None
     if len(major) > 1 and major.diff().min() < 0:
@@ -100,13 +98,14 @@ def from_csr(
     return offsets, cols, weight, order, t_offsets, t_cols, t_weight, t_order
 
 
-def _has_kernels(ids: Tensor) -> bool:
+def has_kernels(ids: Tensor) -> bool:
+    """Whether the native library can sort and search these ids."""
     return ids.is_cpu and native.library is not None and not torch.compiler.is_compiling()
 
 
 def _transposed(rows: Tensor, cols: Tensor, weight: Tensor | None, width: int) -> tuple[Any, ...]:
     """A stable sort by column: the offsets, rows and weights, the order, and its inverse."""
-    if _has_kernels(cols):
+    if has_kernels(cols):
         return tuple(torch.ops.disen.transpose_edges(rows, cols, weight, width))
     sources = cols.argsort(stable=True)
     places = torch.arange(len(cols), dtype=torch.int32, device=cols.device)
@@ -116,12 +115,13 @@ def _transposed(rows: Tensor, cols: Tensor, weight: Tensor | None, width: int) -
 
 
 def _sorted_pairs(rows: Tensor, cols: Tensor, height: int, width: int) -> tuple[Tensor, ...]:
-    """A stable sort by row and then column: the rows' offsets, the columns, and the order."""
-    if _has_kernels(rows):
+    """A stable sort: the rows' offsets, the columns, the order, and which pairs are no repeats."""
+    if has_kernels(rows):
         return tuple(torch.ops.disen.sort_pairs(rows, cols, height, width))
-    sources = (rows.long() * width + cols).argsort(stable=True)
+    keys, sources = (rows.long() * width + cols).sort(stable=True)
     offsets = starts_of(torch.bincount(rows, minlength=height))
-    return offsets, cols.index_select(0, sources), sources.int()
+    is_first = keys.diff(prepend=keys.new_full((1,), -1)) > 0
+    return offsets, cols.index_select(0, sources), sources.int(), is_first
 
 
 def starts_of(counts: Tensor) -> Tensor:
@@ -129,6 +129,10 @@ def starts_of(counts: Tensor) -> Tensor:
 
 
 def edge_rows(offsets: Tensor) -> Tensor:
+    """Each edge's row, as int32."""
+    if has_kernels(offsets):
+        rows: Tensor = torch.ops.disen.edge_rows(offsets)
+        return rows
     return torch.repeat_interleave(offsets.diff().int())
 
 

@@ -1,5 +1,6 @@
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from disen_ops import reference
@@ -47,7 +48,7 @@ def propagate(
         return reference.propagate(graph, x, weight, rows=rows)
     weights = (graph.weight, graph.t_weight) if weight is None else (weight.float(), None)
     out: Tensor = _forward(backend, x.float(), *weights, rows, *graph.pattern)
-    return out.to(dtype)
+    return out if dtype == torch.float32 else out.to(dtype)  # `to` takes a microsecond
 
 
 def _fake(

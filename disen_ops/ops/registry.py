@@ -109,12 +109,14 @@ def forward_pass(
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(first_derivative)}
     eager: Any = type(name, (torch.autograd.Function,), methods)
+    # Past the wrapper for torch.func, whose calls the reference back end has already taken.
+    apply = super(torch.autograd.Function, eager).apply
 
     def call(backend: str, *inputs: Any) -> Any:
         if torch.compiler.is_compiling():
             return it.traced.call(backend, it.raw, inputs)
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs):
-            return eager.apply(*inputs, backend)
+            return apply(*inputs, backend)
         return it.callers[backend](*inputs)
 
     return call

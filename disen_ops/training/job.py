@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import os
 import pickle
 import tempfile
 import warnings
@@ -79,9 +78,7 @@ class Job:
                         f"{origin.path} is an unfinished replacement for this run; finish it with"
                         " both --overwrite and --resume, or else delete it"
                     )
-        local = int(os.environ["LOCAL_WORLD_SIZE"]) if self.shared else 1
-        needed = job_bytes(plan.model, plan.config, plan.data)
-        require_memory(needed * (local if self.device.type == "cpu" else 1), self.device)
+        require_memory(job_bytes(plan.model, plan.config, plan.data), self.device)
 
         with contextlib.ExitStack() as stack:
             self._choose_backends(stack, stored.get("backends", {}))

@@ -26,16 +26,12 @@ def checked_device(name: str | torch.device) -> torch.device:
         ) from None
 
 
-def memory_of(device: torch.device) -> int:
-    if device.type == "cuda":
-        return int(torch.cuda.get_device_properties(device).total_memory)
-    return limits.memory_bytes()
-
-
 def memory_for_one(device: torch.device) -> float:
     """torchrun's ranks on one machine share its main memory."""
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
     sharing = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if device.type == "cpu" else 1
-    return memory_of(device) / sharing
+    return limits.memory_bytes() / sharing
 
 
 def job_bytes(model: "type[Model]", config: "Config", data: Data) -> float:
@@ -45,8 +41,9 @@ def job_bytes(model: "type[Model]", config: "Config", data: Data) -> float:
 
 
 def require_memory(needed: float, device: torch.device) -> None:
-    if needed > (total := memory_of(device)):
+    if needed > (total := memory_for_one(device)):
         raise ValueError(
             f"training would need about {needed / 1e9:,.1f} GB, but {device} has"
-            f" {total / 1e9:.1f} GB; lower dim, layers or batch_size, or filter the data"
+            f" {total / 1e9:.1f} GB for this process; lower dim, layers or batch_size, or"
+            " filter the data"
         )
