@@ -1,10 +1,11 @@
 // Sums over each row's edges, balanced however skewed the degrees are.
 //
 // Tasks are equal stretches of rows plus edges. Popular items have thousands of edges: such a hub
-// is cut into pieces that are added in a fixed order, so the bits depend on the graph alone.
+// is cut into pieces that are added in a fixed order, so the bits do not depend on the threads.
 #pragma once
 
 #include "common/csr.h"
+#include "common/far_rows.h"
 #include "common/workers.h"
 
 namespace disen::DISEN_BACKEND {
@@ -18,18 +19,70 @@ class RowTasks {
  public:
   // `edge_work` and `row_work` are in the units of workers_for.
   RowTasks(Context& context, const Csr& graph, int64_t edge_work, int64_t row_work = 0)
+      : RowTasks(context, graph, edge_work, row_work, 0) {}
+
+  // For edges that each read a row of a table, `width` floats.
+  static RowTasks gathering(Context& context, const Csr& graph, int64_t width,
+                            int64_t row_work = 0) {
+    return {context, graph, width * kStreamCost, row_work, width};
+  }
+
+  int workers() const { return workers_; }
+
+  // piece(row, begin, end, unused) on every row, in pieces of at most kTaskEdges edges; then
+  // whole(first, last, worker) on a task's rows that are no hubs.
+  template <class Piece, class WholeRows>
+  void visit(const Piece& piece, const WholeRows& whole) const {
+    far_.visit(context_, workers_, kTaskEdges, piece);
+    visit_near(piece, whole);
+  }
+
+  // piece(row, begin, end, into) writes the sum over those edges, `width` floats, to `into`.
+  // finish(first, last, worker) then sees each row of `out` once, complete and still in cache.
+  template <class Piece, class Finish>
+  void sum(float* out, int64_t width, const Piece& piece, const Finish& finish) const {
+    // A hub's first piece goes to the output; a task holds at most one later piece.
+    const bool may_cut = graph_.edges > kTaskEdges;
+    float* later = may_cut ? scratch<float>(context_, tasks_ * width) : nullptr;
+    const PerWorker<> parts(context_, workers_, far_.any() * width);
+    far_.visit(context_, workers_, kTaskEdges,
+               [=, offsets = graph_.offsets](int64_t row, int64_t begin, int64_t end, int worker)
+                   DISEN_LAMBDA {
+                     float *sum = out + row * width,
+                           *into = begin == offsets[row] ? sum : parts[worker];
+                     prefetch(sum, width);
+                     piece(row, begin, end, into);
+                     if (into != sum) add_row(sum, into, 1, width);
+                   });
+    visit_near(
+        [=, offsets = graph_.offsets](int64_t row, int64_t begin, int64_t end,
+                                      int64_t task) DISEN_LAMBDA {
+          piece(row, begin, end, begin == offsets[row] ? out + row * width : later + task * width);
+        },
+        finish);
+    for (int64_t task = 0, first = 0, last; may_cut && task < tasks_; ++task, first = last) {
+      last = first_row(task + 1);
+      const int64_t row = last - 1;
+      if (last == first || !is_hub(row)) continue;
+      for (int64_t part = 1; !far_.has(row) && part < ceil_div(degree(row), kTaskEdges); ++part) {
+        add_row(out + row * width, later + (task + part) * width, 1, width);
+      }
+      finish(row, row + 1, 0);
+    }
+  }
+
+ private:
+  RowTasks(Context& context, const Csr& graph, int64_t edge_work, int64_t row_work, int64_t width)
       : context_(context),
         graph_(graph),
         tasks_(ceil_div(position(graph.rows), kTaskEdges)),
         workers_(workers_for(context, tasks_,
-                             1.0 * graph.edges * edge_work + 1.0 * graph.rows * row_work)) {}
+                             1.0 * graph.edges * edge_work + 1.0 * graph.rows * row_work)),
+        far_(context, graph, width) {}
 
-  int workers() const { return workers_; }
-
-  // piece(row, begin, end, task) on every row, in pieces of at most kTaskEdges edges; then
-  // whole(first, last, worker) on the task's rows that were not cut.
+  // `visit` without the pieces of far rows. A piece's last argument is its task.
   template <class Piece, class WholeRows>
-  void visit(const Piece& piece, const WholeRows& whole) const {
+  void visit_near(const Piece& piece, const WholeRows& whole) const {
     for_tasks(context_, workers_, tasks_, [&](int64_t task, int worker) {
       const int64_t first = first_row(task), last = first_row(task + 1);
       const int64_t* offsets = graph_.offsets;
@@ -40,38 +93,13 @@ class RowTasks {
       }
       const Piece local = piece;  // so that its captures can stay in registers across stores
       for (; row < last; begin = offsets[++row]) {
-        local(row, begin, smaller(begin + kTaskEdges, offsets[row + 1]), task);
+        if (!far_.has(row)) local(row, begin, smaller(begin + kTaskEdges, offsets[row + 1]), task);
       }
       // A hub is longer than a task, so it can only be the task's last row.
       whole(first, last > first && is_hub(last - 1) ? last - 1 : last, worker);
     });
   }
 
-  // piece(row, begin, end, into) writes the sum over those edges, `width` floats, to `into`.
-  // finish(first, last, worker) then sees each row of `out` once, complete and still in cache.
-  template <class Piece, class Finish>
-  void sum(float* out, int64_t width, const Piece& piece, const Finish& finish) const {
-    // A hub's first piece goes to the output; a task holds at most one later piece.
-    const bool may_cut = graph_.edges > kTaskEdges;
-    float* later = may_cut ? scratch<float>(context_, tasks_ * width) : nullptr;
-    visit(
-        [=, offsets = graph_.offsets](int64_t row, int64_t begin, int64_t end,
-                                      int64_t task) DISEN_LAMBDA {
-          piece(row, begin, end, begin == offsets[row] ? out + row * width : later + task * width);
-        },
-        finish);
-    for (int64_t task = 0, first = 0, last; may_cut && task < tasks_; ++task, first = last) {
-      last = first_row(task + 1);
-      const int64_t row = last - 1;
-      if (last == first || !is_hub(row)) continue;
-      for (int64_t part = 1; part < ceil_div(degree(row), kTaskEdges); ++part) {
-        add_row(out + row * width, later + (task + part) * width, 1, width);
-      }
-      finish(row, row + 1, 0);
-    }
-  }
-
- private:
   int64_t position(int64_t row) const { return graph_.offsets[row] + row * kRowCost; }
   int64_t degree(int64_t row) const { return graph_.offsets[row + 1] - graph_.offsets[row]; }
   bool is_hub(int64_t row) const { return degree(row) > kTaskEdges; }
@@ -90,6 +118,7 @@ class RowTasks {
   const Csr graph_;
   const int64_t tasks_;
   const int workers_;
+  const FarRows far_;
 };
 
 }  // namespace disen::DISEN_BACKEND

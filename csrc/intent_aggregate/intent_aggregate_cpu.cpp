@@ -188,7 +188,7 @@ void run(Context& context, const IntentAggregateArgs& args) {
   const Subgraph part = select_rows(context, args.graph, args.rows);
   const float* weight = edge_values(context, part, args.weight);
   const Slabs weights = pack_weights(context, args.layer, false);
-  const RowTasks tasks(context, part.csr, shape.width * kStreamCost, shape.inputs * outputs);
+  const auto tasks = RowTasks::gathering(context, part.csr, shape.width, shape.inputs * outputs);
   const PerWorker<> buffers(context, tasks.workers(), kRows * (shape.stride + padded));
   auto dense = [&](int64_t begin, int64_t end, int worker) {
     float *inputs = buffers[worker], *linear = inputs + kRows * shape.stride;
@@ -215,7 +215,7 @@ void run(Context& context, const IntentAggregateBackwardArgs& args) {
 
   const Subgraph part = select_transposed(context, args.graph, rows);
   const float* weight = rows.ids ? edge_values(context, part, args.weight) : args.transposed_weight;
-  const RowTasks tasks(context, part.csr, width * kStreamCost, width * kStreamCost);
+  const auto tasks = RowTasks::gathering(context, part.csr, width, width * kStreamCost);
   multiply(tasks, {part.csr, 1, width, weight, grad_message, args.grad_x, !rows.ids});
   if (!rows.ids) return;
   // A row may be selected twice, so each node has one owner.

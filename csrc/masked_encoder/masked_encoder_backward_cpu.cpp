@@ -18,7 +18,7 @@ class Gradients {
         graph_(model_.graph.forward),
         width_(model_.width),
         view_(model_.rows.count * width_),
-        tasks_(context, graph_, width_ * kStreamCost, width_ * kStreamCost),
+        tasks_(RowTasks::gathering(context, graph_, width_, width_ * kStreamCost)),
         neighbours_(context, model_),
         scale_((Both*)scratch<float>(context, 4 * graph_.rows)),
         offset_(scale_ + graph_.rows),

@@ -33,7 +33,7 @@ class Encoder {
         graph_(model_.graph.forward),
         width_(model_.width),
         to_users_(model_.sizes[0] <= model_.sizes[1]),
-        tasks_(context, graph_, width_ * kStreamCost, width_ * kStreamCost),
+        tasks_(RowTasks::gathering(context, graph_, width_, width_ * kStreamCost)),
         neighbours_(context, model_),
         selected_(select_rows(context, graph_, model_.rows)) {}
 

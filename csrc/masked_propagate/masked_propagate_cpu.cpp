@@ -16,7 +16,7 @@ void spread_gradient(Context& context, const MaskedPropagateBackwardArgs& args, 
                      const float* scale, float* t_dots) {
   const Csr graph = args.graph.transposed;
   const float *x = args.x, *grad = args.grad;
-  const RowTasks tasks(context, graph, args.width * kStreamCost);
+  const auto tasks = RowTasks::gathering(context, graph, args.width);
   with_walk(graph, args.width, [&](const auto walk) {
     tasks.sum(
         args.grad_x, args.width,
@@ -66,7 +66,7 @@ template <class Weight, class Finish>
 void pull_keys(Context& context, const MaskedPropagateBackwardArgs& args, const Csr graph,
                float* out, Weight weight, const Finish& finish) {
   const float* u = args.unit_keys;
-  const RowTasks tasks(context, graph, args.key_width * kStreamCost);
+  const auto tasks = RowTasks::gathering(context, graph, args.key_width);
   with_walk(graph, args.key_width, [&](const auto walk) {
     tasks.sum(
         out, args.key_width,
@@ -86,7 +86,7 @@ void run(Context& context, const MaskedPropagateArgs& args) {
   const Csr graph = args.graph;
   const float* u = args.unit_keys;
   float* mask = args.mask;
-  const RowTasks tasks(context, graph, args.width * kStreamCost);
+  const auto tasks = RowTasks::gathering(context, graph, args.width);
   with_walk(graph, args.key_width, [&](const auto walk) {
     tasks.sum(
         args.mask_sum, 1,

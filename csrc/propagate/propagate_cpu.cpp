@@ -26,14 +26,14 @@ void multiply(const RowTasks& tasks, const SparseProduct& product, FinishRows fi
 namespace {
 
 void multiply(Context& context, const SparseProduct& product) {
-  const int64_t work = product.heads * product.width * kStreamCost;
-  multiply(RowTasks(context, product.graph, work, work), product);
+  const int64_t width = product.heads * product.width;
+  multiply(RowTasks::gathering(context, product.graph, width, width * kStreamCost), product);
 }
 
 // out[e][k] = own[row of e][k] . x[col[e]][k]
 void edge_dots(Context& context, const Csr& graph, int64_t heads, int64_t width, const float* own,
                const float* x, float* out) {
-  const RowTasks tasks(context, graph, heads * width * kStreamCost);
+  const auto tasks = RowTasks::gathering(context, graph, heads * width);
   with_gather(graph, heads, width, [&](const auto gather) {
     tasks.visit(
         [=](int64_t row, int64_t begin, int64_t end, int64_t) DISEN_LAMBDA {

@@ -281,7 +281,7 @@ void finish_items(Context& context, const SoftmaxLossArgs& args, const Tables& t
       args.grad_bias[item] -= pulled;
     }
   };
-  const RowTasks tasks(context, graph, width * kStreamCost, width * kStreamCost);
+  const auto tasks = RowTasks::gathering(context, graph, width, width * kStreamCost);
   with_gather(graph, 1, width, [&](const auto gather) {
     auto piece = [&, gather](int64_t item, int64_t begin, int64_t end, float* into) DISEN_LAMBDA {
       float weights[kTaskEdges];
