@@ -3,6 +3,9 @@
 python -m benchmarks.pages
 """
 
+import itertools
+import statistics
+
 import matplotlib
 from matplotlib.figure import Figure
 
@@ -50,8 +53,25 @@ def times(result, rival=None):
     return f"{ratios[rival]:.1f}x" if rival in ratios else ""
 
 
+def sweep(run):
+    """For each op or step, the spread of its ratios over the sizes."""
+
+    def work(result):
+        return result["name"].split(",")[0]
+
+    def row(name, results):
+        found = sorted((table.fastest(result)[1], result["name"]) for result in results)
+        ratios = found[0][0], statistics.median(ratio for ratio, _ in found), found[-1][0]
+        worst = found[0][1].removeprefix(f"{name}, ")
+        return name, len(found), *(f"{ratio:.1f}x" for ratio in ratios), worst
+
+    groups = itertools.groupby(sorted(in_groups(run, "sweep", "steps"), key=work), work)
+    header = ["Work", "Races", "Lowest", "Median", "Highest", "The lowest's sizes"]
+    return grid(header, itertools.starmap(row, groups))
+
+
 def lost(runs):
-    for label, run in runs.items():
+    for label, run in runs:
         for result in table.races(run):
             rival, ratio = table.fastest(result)
             if ratio < 1:
@@ -64,11 +84,16 @@ def commands(found):
     return grid(["Command", "Seconds", "Peak GB"], rows)
 
 
-def performance(runs, whole):
+def performance(runs, swept, whole):
     (main, avx2), alone = runs.values(), whole["shared cores"]["one"]
     return {
         "machines": table.machines(*(run["machine"] for run in runs.values())),
-        "lost": grid(["Work", "Instructions", "Ours, ms", "Rival, ms", "Ratio"], lost(runs)),
+        "lost": grid(
+            ["Work", "Instructions", "Ours, ms", "Rival, ms", "Ratio"],
+            lost([*runs.items(), ("AVX-512", swept)]),
+        ),
+        "sweep": sweep(swept),
+        "large": table.rows(in_groups(swept, "encoder"), swept["machine"]),
         "commands": commands(whole["commands"]),
         "shared": grid(
             ["Runs", "Seconds", "Against one alone"],
@@ -118,8 +143,17 @@ def scale(found):
                 "Recommend",
                 "Peak GB",
                 "Estimate",
+                "Step, ns an edge",
             ],
-            ([model, f"{m}M", *(number(run[s]) for s in stages)] for (model, m), run in runs),
+            (
+                [
+                    model,
+                    f"{m}M",
+                    *(number(run[s]) for s in stages),
+                    number(1e3 * run["step"] / int(m)),
+                ]
+                for (model, m), run in runs
+            ),
         ),
         "commands": commands(found["commands"]),
         "ranks": grid(
@@ -143,7 +177,7 @@ if __name__ == "__main__":
     chart(runs)
     pages = {
         "README.md": readme(runs),
-        "docs/performance.md": performance(runs, stored.read("whole")),
+        "docs/performance.md": performance(runs, stored.read("sweep"), stored.read("whole")),
         "docs/scale.md": scale(stored.read("scale")),
     }
     for page, tables in pages.items():

@@ -22,7 +22,7 @@ from disen_ops.training.resources import job_bytes
 from . import commands, stored
 
 USERS, ITEMS, EDGES = 138_000, 27_000, 20_000_000
-SIZES = {"dccf": (1, 10), "lightgcn": (10,), "disco": (1, 10)}  # in millions of edges
+SIZES = {"dccf": (1, 10, 100), "lightgcn": (10,), "disco": (1, 10)}  # in millions of edges
 RANKED = ["dccf paper lightgcn_gowalla", "dccf default generated_20m"]
 STEPS = 3
 

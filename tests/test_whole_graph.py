@@ -105,3 +105,14 @@ def test_tune_prints_the_options_of_its_best_trial(cli, monkeypatch):  # noqa: F
     assert cli("train", *shared, *out.split(), "--out", "run")[0] == 0
     assert f"valid {disen_ops.load('run').metrics['valid']['recall@20']:.4f}" in trials[-1]
     assert "number of seconds" in cli("tune", *shared, "--seconds", "0")[0]
+
+
+def test_the_estimate_counts_a_large_catalogue_s_neighbours():
+    class Weightless(DCCF):
+        peak_bytes = classmethod(lambda *_: 0)
+
+    def estimate(items):
+        data = dataclasses.replace(DATA, item_ids=[""] * items)
+        return job_bytes(Weightless, DCCFConfig(), data)
+
+    assert estimate(400_000) - estimate(100) > 12 * 2**26  # what is stored of them alone

@@ -18,13 +18,23 @@ WITHIN, ACROSS = 200, 500
 """How many neighbours an item keeps. A walk across domains is smoothed, and so spreads wider."""
 _SMOOTHING_NEIGHBOURS = 400
 _MOST_ENTRIES, _FEWEST_NEIGHBOURS = 2**26, 20  # an entry takes 12 bytes
+_TUNING_BYTES = 28  # an entry's, with the arrays of a Focus
 _TERMS_AN_EDGE, _FREE_TERMS = 1000, 1e10
 _BLOCK_ROWS = 2**14
 
 
+def _count(items: int, is_cold: bool) -> int:
+    room = max(_FEWEST_NEIGHBOURS, _MOST_ENTRIES // max(items, 1))
+    return min(ACROSS if is_cold else WITHIN, room)
+
+
 def neighbour_count(problem: Problem) -> int:
-    room = max(_FEWEST_NEIGHBOURS, _MOST_ENTRIES // len(problem.source.item_ids))
-    return min(ACROSS if problem.is_cold else WITHIN, room)
+    return _count(len(problem.source.item_ids), problem.is_cold)
+
+
+def neighbour_bytes(items: int, is_cold: bool) -> int:
+    """The most that these items' neighbours take while the blend's weights are being chosen."""
+    return _TUNING_BYTES * items * _count(items, is_cold)
 
 
 def _power(degrees: Tensor, power: float) -> Tensor:

@@ -8,11 +8,12 @@ import torch
 from disen_ops import limits
 from disen_ops.data.problem import Data, domains_of, graphs_of
 from disen_ops.data.split import PARTS
+from disen_ops.scoring.neighbours import neighbour_bytes
 
 if TYPE_CHECKING:
     from disen_ops.models import Config, Model
 
-_BASE_BYTES, _EDGE_BYTES = 900e6, 40
+_BASE_BYTES, _EDGE_BYTES = 900e6, 48
 
 
 def checked_device(name: str | torch.device) -> torch.device:
@@ -35,9 +36,11 @@ def memory_for_one(device: torch.device) -> float:
 
 
 def job_bytes(model: "type[Model]", config: "Config", data: Data) -> float:
-    """The model's own estimate, with Python's libraries and two copies of the data beside it."""
-    edges = sum(domain.part(part).num_edges for domain in domains_of(data) for part in PARTS)
-    return model.peak_bytes(config, *graphs_of(data)) + _BASE_BYTES + _EDGE_BYTES * edges
+    """The model's own estimate, with Python's libraries, two copies of the data and the walk."""
+    domains = domains_of(data)
+    edges = sum(domain.part(part).num_edges for domain in domains for part in PARTS)
+    walks = sum(neighbour_bytes(len(domain.item_ids), len(domains) > 1) for domain in domains)
+    return model.peak_bytes(config, *graphs_of(data)) + _BASE_BYTES + _EDGE_BYTES * edges + walks
 
 
 def require_memory(needed: float, device: torch.device) -> None:
