@@ -30,8 +30,9 @@ class FarRows {
     if (count_) done_ = scratch<int32_t>(context, count_);
   }
 
-  bool any() const { return count_; }
-  DISEN_INLINE bool has(int64_t row) const { return count_ && is_far_[row]; }
+  // Whether each row is one; null if none is.
+  const bool* flags() const { return count_ ? is_far_ : nullptr; }
+  bool has(int64_t row) const { return count_ && is_far_[row]; }
 
   // piece(row, begin, end, worker) on each of these rows in order, at most `longest` edges a time.
   template <class Piece>
@@ -40,7 +41,6 @@ class FarRows {
     __builtin_memset(done_, 0, count_ * sizeof *done_);
     for (int64_t bound = block_; bound - block_ < graph_.columns; bound += block_) {
       for_tasks(context, workers, ceil_div(count_, kTaskRows), [&](int64_t task, int worker) {
-        const Piece local = piece;
         const int64_t last = smaller((task + 1) * kTaskRows, count_);
         for (int64_t at = task * kTaskRows; at < last; ++at) {
           const int64_t next = smaller(at + 1, last - 1);
@@ -49,7 +49,7 @@ class FarRows {
           int64_t begin = start + done_[at];
           const int64_t end = first_from(bound, begin, graph_.offsets[row + 1]);
           for (; begin < end; begin += longest)
-            local(row, begin, smaller(begin + longest, end), worker);
+            piece(row, begin, smaller(begin + longest, end), worker);
           done_[at] = end - start;
         }
       });

@@ -14,6 +14,7 @@ constexpr int64_t kTaskEdges = 4096;  // also the longest piece of a row
 constexpr int64_t kRowCost = 4;       // a row's overhead, in edges
 
 constexpr auto kNoFinish = [](int64_t, int64_t, int) {};
+constexpr auto kNoLater = [](int64_t, int64_t) {};
 
 class RowTasks {
  public:
@@ -29,12 +30,28 @@ class RowTasks {
 
   int workers() const { return workers_; }
 
-  // piece(row, begin, end, unused) on every row, in pieces of at most kTaskEdges edges; then
-  // whole(first, last, worker) on a task's rows that are no hubs.
-  template <class Piece, class WholeRows>
-  void visit(const Piece& piece, const WholeRows& whole) const {
-    far_.visit(context_, workers_, kTaskEdges, piece);
-    visit_near(piece, whole);
+  // piece(row, begin, end, slot) on every row, in pieces of at most kTaskEdges edges; then
+  // whole(first, last, worker) on a task's rows that are no hubs. The slot is the task, or for a
+  // far row the worker, whose later(row, slot) follows each piece but the row's first.
+  template <class Piece, class WholeRows, class Later = decltype(kNoLater)>
+  void visit(const Piece& piece, const WholeRows& whole, const Later& later = kNoLater) const {
+    const int64_t* offsets = graph_.offsets;
+    far_.visit(context_, workers_, kTaskEdges,
+               [&](int64_t row, int64_t begin, int64_t end, int worker) {
+                 pieces(piece, row, row + 1, begin, end, worker, nullptr);
+                 if (begin != offsets[row]) later(row, worker);
+               });
+    for_tasks(context_, workers_, tasks_, [&](int64_t task, int worker) {
+      const int64_t first = first_row(task), last = first_row(task + 1);
+      int64_t row = first, begin = offsets[first];
+      if (first > 0) {  // a hub that began in an earlier task may have a piece here
+        const int64_t skipped = round_up(task * kTaskEdges - position(first - 1), kTaskEdges);
+        if (offsets[first - 1] + skipped < begin) begin = offsets[--row] + skipped;
+      }
+      pieces(piece, row, last, begin, graph_.edges, task, far_.flags());
+      // A hub is longer than a task, so it can only be the task's last row.
+      whole(first, last > first && is_hub(last - 1) ? last - 1 : last, worker);
+    });
   }
 
   // piece(row, begin, end, into) writes the sum over those edges, `width` floats, to `into`.
@@ -43,23 +60,16 @@ class RowTasks {
   void sum(float* out, int64_t width, const Piece& piece, const Finish& finish) const {
     // A hub's first piece goes to the output; a task holds at most one later piece.
     const bool may_cut = graph_.edges > kTaskEdges;
-    float* later = may_cut ? scratch<float>(context_, tasks_ * width) : nullptr;
-    const PerWorker<> parts(context_, workers_, far_.any() * width);
-    far_.visit(context_, workers_, kTaskEdges,
-               [=, offsets = graph_.offsets](int64_t row, int64_t begin, int64_t end, int worker)
-                   DISEN_LAMBDA {
-                     float *sum = out + row * width,
-                           *into = begin == offsets[row] ? sum : parts[worker];
-                     prefetch(sum, width);
-                     piece(row, begin, end, into);
-                     if (into != sum) add_row(sum, into, 1, width);
-                   });
-    visit_near(
+    float* later = may_cut || far_.flags() ? scratch<float>(context_, tasks_ * width) : nullptr;
+    visit(
         [=, offsets = graph_.offsets](int64_t row, int64_t begin, int64_t end,
-                                      int64_t task) DISEN_LAMBDA {
-          piece(row, begin, end, begin == offsets[row] ? out + row * width : later + task * width);
+                                      int64_t slot) DISEN_LAMBDA {
+          piece(row, begin, end, begin == offsets[row] ? out + row * width : later + slot * width);
         },
-        finish);
+        finish,
+        [=](int64_t row, int64_t slot) {
+          add_row(out + row * width, later + slot * width, 1, width);
+        });
     for (int64_t task = 0, first = 0, last; may_cut && task < tasks_; ++task, first = last) {
       last = first_row(task + 1);
       const int64_t row = last - 1;
@@ -80,24 +90,17 @@ class RowTasks {
                              1.0 * graph.edges * edge_work + 1.0 * graph.rows * row_work)),
         far_(context, graph, width) {}
 
-  // `visit` without the pieces of far rows. A piece's last argument is its task.
-  template <class Piece, class WholeRows>
-  void visit_near(const Piece& piece, const WholeRows& whole) const {
-    for_tasks(context_, workers_, tasks_, [&](int64_t task, int worker) {
-      const int64_t first = first_row(task), last = first_row(task + 1);
-      const int64_t* offsets = graph_.offsets;
-      int64_t row = first, begin = offsets[first];
-      if (first > 0) {  // a hub that began in an earlier task may have a piece here
-        const int64_t skipped = round_up(task * kTaskEdges - position(first - 1), kTaskEdges);
-        if (offsets[first - 1] + skipped < begin) begin = offsets[--row] + skipped;
-      }
-      const Piece local = piece;  // so that its captures can stay in registers across stores
-      for (; row < last; begin = offsets[++row]) {
-        if (!far_.has(row)) local(row, begin, smaller(begin + kTaskEdges, offsets[row + 1]), task);
-      }
-      // A hub is longer than a task, so it can only be the task's last row.
-      whole(first, last > first && is_hub(last - 1) ? last - 1 : last, worker);
-    });
+  // A piece of each row up to `last` that is not `skipped`, within the edges from `begin` to `end`.
+  // Not inlined, or every kernel would be compiled twice.
+  template <class Piece>
+  __attribute__((noinline)) void pieces(const Piece& piece, int64_t row, int64_t last,
+                                        int64_t begin, int64_t end, int64_t slot,
+                                        const bool* skipped) const {
+    const Piece local = piece;  // so that its captures can stay in registers across stores
+    for (const int64_t* offsets = graph_.offsets; row < last; begin = offsets[++row]) {
+      if (skipped && skipped[row]) continue;
+      local(row, begin, smaller(smaller(begin + kTaskEdges, offsets[row + 1]), end), slot);
+    }
   }
 
   int64_t position(int64_t row) const { return graph_.offsets[row] + row * kRowCost; }
