@@ -142,16 +142,26 @@ def lists(name):
 
 
 def updating(name):
+    """Means over seeds, as two trainings differ by as much as an update gains."""
+    runs = [one_update(name, seed) for seed in range(1 if name == "lightgcn_gowalla" else 3)]
+    return {
+        kind: {how: statistics.mean(run[kind][how] for run in runs) for how in found}
+        for kind, found in runs[0].items()
+    } | {"each": [run["recall"] for run in runs]}
+
+
+def one_update(name, seed):
     """The new events are a random 2%. No run here ever sees the test part."""
     data = graphs.split(name)
-    is_new = torch.rand(data.train.num_edges, generator=torch.Generator().manual_seed(0)) < 0.02
+    draws = torch.rand(data.train.num_edges, generator=torch.Generator().manual_seed(seed))
+    is_new, fit = draws < 0.02, functools.partial(disen_ops.fit, seed=seed)
     whole = dataclasses.replace(data, test=Graph.from_edges([], [], data.test.shape))
     users, items = (ids.numpy() for ids in data.train.filtered(is_new).edges())
     events, runs = pd.DataFrame({"user": users, "item": items}), {}
-    runs["before"] = disen_ops.fit(dataclasses.replace(whole, train=data.train.filtered(~is_new)))
+    runs["before"] = fit(dataclasses.replace(whole, train=data.train.filtered(~is_new)))
     times = {
         "update": seconds(lambda: runs.update(update=runs["before"].update(events))),
-        "retraining": seconds(lambda: runs.update(retraining=disen_ops.fit(whole))),
+        "retraining": seconds(lambda: runs.update(retraining=fit(whole))),
     }
     ranking = AllItemRanking(data.test, whole.seen())
     sides = {how: run.served.sides[0] for how, run in runs.items()}
