@@ -34,7 +34,7 @@ stage() { # name, time limit, command
 tests=(python -m pytest -v -p no:cacheprovider --tb=short)
 for name in guarantees cuda propagate masked_propagate intent_aggregate intent_attention info_nce \
   affinity_walk intra_domain_loss inter_domain_loss topk unit softmax_loss edges dccf disco devices; do
-  tests+=("tests/test_$name.py")
+  tests+=(tests/*/"test_$name.py")
 done
 
 if [ "$device" = cuda ]; then
@@ -52,7 +52,7 @@ if [ "$device" = cuda ]; then
     # Torch's allocator would hide an overrun inside its large blocks.
     DISEN_OPS_BACKEND=native PYTORCH_NO_CUDA_MEMORY_CACHING=1 stage $tool 30 "$sanitizer" \
       --tool $tool --error-exitcode 1 --kernel-name kns=disen python -c \
-      'from disen_ops.selfcheck import relative_errors as e; assert max(e("cuda").values()) < 1e-4'
+      'from disen_ops.backends.selfcheck import relative_errors as e; assert max(e("cuda").values()) < 1e-4'
   done
 fi
 # The races are of the kernels, whatever the first-use check made of them.

@@ -33,7 +33,7 @@ if platform.machine() == "x86_64":
     ISAS["avx512"] = ["-DDISEN_LANES=16", "-mfma", "-mavx512f", "-mavx512vl", "-mavx512dq"]
     ISAS["avx512"] += ["-mavx512bf16"]  # only one intrinsic uses it, behind a check of its own
 
-_stamps = runpy.run_path(str(Path(__file__).parents[1] / "disen_ops/stamps.py"))
+_stamps = runpy.run_path(str(Path(__file__).parents[1] / "disen_ops/common/stamps.py"))
 
 
 def sources(*patterns: str) -> list[Path]:

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from disen_ops import startup
+from disen_ops.common import startup
 
 if startup.is_command():  # OpenMP reads its variables when torch loads
     startup.prepare()

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from disen_ops.errors import naming_keywords
+from disen_ops.data.rewording import naming_keywords
 from disen_ops.models import Config, Model
-from disen_ops.recommender import Recommender
+from disen_ops.runs.run_folder import RunFolder
+from disen_ops.serving.recommender import Recommender
 from disen_ops.training.resources import checked_device
-from disen_ops.training.run_folder import RunFolder
 
 if TYPE_CHECKING:
-    from disen_ops.training.job import Callback
+    from disen_ops.runs.job import Callback
 
 
 @naming_keywords()
@@ -55,9 +55,9 @@ def fit(
         alone: under torchrun, train in this process and not together with the other ranks.
         settings: fields of the model's config and of `DataOptions`.
     """
-    from disen_ops.finishing import finished  # none of these is needed to load a run
+    from disen_ops.runs.job import Job
+    from disen_ops.serving.finishing import finished  # none of these is needed to load a run
     from disen_ops.training import distributed
-    from disen_ops.training.job import Job
     from disen_ops.training.plan import Request
 
     shared = distributed.launched() and not alone

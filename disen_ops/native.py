@@ -11,7 +11,7 @@ from types import ModuleType
 
 import torch
 
-from disen_ops import stamps
+from disen_ops.common import stamps
 
 _HERE = Path(__file__).parent
 _CSRC = _HERE.parent / "csrc"  # in a checkout

@@ -15,11 +15,11 @@ from disen_ops import (
     masked_propagate,
     propagate,
 )
+from disen_ops.common.precision import summing_dtype
 from disen_ops.functional import dropout
 from disen_ops.graph import Graph
 from disen_ops.ops.edges import routing_weights
 from disen_ops.ops.unit import unit
-from disen_ops.precision import summing_dtype
 from disen_ops.reference import Reduction
 
 

@@ -12,9 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from disen_ops import randomness, transforms
+from disen_ops import randomness
+from disen_ops.common import transforms
+from disen_ops.common.precision import full_precision, summing_dtype
 from disen_ops.graph import Graph
-from disen_ops.precision import full_precision, summing_dtype
 
 Reduction = Literal["mean", "sum", "none"]
 Method = Literal["exact", "moments"]

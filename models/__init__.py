@@ -1,12 +1,12 @@
 """The papers' models, as thin modules over the ops, and the base of one's own."""
 
 from disen_ops.data.batches import DomainBatch, DomainBatches, NodeBatches, TripleBatches
-from disen_ops.embeddings import Embeddings
 from disen_ops.models.base import Model, adjacency
 from disen_ops.models.config import Config, within
 from disen_ops.models.dccf import DCCF, DCCFConfig
 from disen_ops.models.dgcf import DGCF, DGCFConfig
 from disen_ops.models.disco import DisCo, DisCoConfig
+from disen_ops.models.embeddings import Embeddings
 from disen_ops.models.lightgcn import LightGCN, LightGCNConfig
 
 MODELS: dict[str, type[Model]] = {"dccf": DCCF, "disco": DisCo, "lightgcn": LightGCN, "dgcf": DGCF}

@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from disen_ops.data.batches import Batches, TripleBatches
-from disen_ops.embeddings import Embeddings
 from disen_ops.graph import Graph
 from disen_ops.models.config import Config
+from disen_ops.models.embeddings import Embeddings
 from disen_ops.nn import GraphHolder
 
 Op = Callable[..., Tensor]

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from disen_ops import Graph, info_nce, intent_attention
 from disen_ops.data.batches import Batches, NodeBatches, TripleBatches
 from disen_ops.data.sampling import shuffled
-from disen_ops.embeddings import Embeddings
 from disen_ops.functional import distinct, noise_like, take_rows
 from disen_ops.models import pilot, whole_graph
 from disen_ops.models.base import Model, adjacency, table_bytes
 from disen_ops.models.config import within
+from disen_ops.models.embeddings import Embeddings
 from disen_ops.models.whole_graph import Edges, RecipeConfig
 from disen_ops.ops.masked_encoder import masked_encoder, masked_layers
 from disen_ops.randomness import generator

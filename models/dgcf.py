@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from disen_ops import Graph
-from disen_ops.embeddings import Embeddings
 from disen_ops.functional import take_rows
 from disen_ops.models.base import Model, table_bytes
 from disen_ops.models.config import Config, within
+from disen_ops.models.embeddings import Embeddings
 from disen_ops.nn import IntentRouting
 from disen_ops.randomness import generator
 

@@ -20,11 +20,11 @@ from disen_ops import (
 )
 from disen_ops.data.batches import Batches, DomainBatch, DomainBatches
 from disen_ops.data.joint import joint_graph
-from disen_ops.embeddings import Embeddings
 from disen_ops.functional import dropout, noise_like, take_rows
 from disen_ops.models import whole_graph
 from disen_ops.models.base import Model, adjacency, table_bytes
 from disen_ops.models.config import within
+from disen_ops.models.embeddings import Embeddings
 from disen_ops.models.whole_graph import Edges, RecipeConfig
 from disen_ops.ops.unit import unit
 

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from disen_ops import Graph, propagate
 from disen_ops.data.batches import Batches, NodeBatches
-from disen_ops.embeddings import Embeddings
 from disen_ops.functional import take_rows
 from disen_ops.models import pilot, whole_graph
 from disen_ops.models.base import Model, adjacency, table_bytes
 from disen_ops.models.config import within
+from disen_ops.models.embeddings import Embeddings
 from disen_ops.models.whole_graph import Edges, RecipeConfig
 from disen_ops.randomness import generator
 

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from disen_ops import Graph, propagate, softmax_loss
-from disen_ops.embeddings import Embeddings
 from disen_ops.functional import noise_like
 from disen_ops.models.base import Ranks
 from disen_ops.models.config import Config, within
+from disen_ops.models.embeddings import Embeddings
 from disen_ops.nn import GraphHolder
 from disen_ops.ops.unit import unit
 

@@ -1,5 +1,6 @@
 import contextlib
 import os
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -10,8 +11,9 @@ from hypothesis import HealthCheck, settings
 from disen_ops import backends, native
 from disen_ops.backends import choice
 from disen_ops.backends.torch import blocks
-
-from . import emulation
+from disen_ops.cli import main
+from tests import emulation
+from tests.samples import BOOKS, FILMS
 
 settings.register_profile(
     "seeded",
@@ -101,6 +103,22 @@ def real_data():
     if "DISEN_OPS_DATA" not in os.environ:
         pytest.skip("set DISEN_OPS_DATA to a folder of the published splits")
     return Path(os.environ["DISEN_OPS_DATA"])
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch, tmp_path):
+    """Runs a command in a folder with two tables, and gives (exit status, stdout, stderr)."""
+    monkeypatch.chdir(tmp_path)
+    FILMS.to_csv("films.csv", index=False)
+    BOOKS.to_csv("books.csv", index=False)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["disen-ops", *arguments])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run
 
 
 def pytest_collection_modifyitems(items):

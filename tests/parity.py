@@ -4,7 +4,7 @@ import torch
 from hypothesis import strategies as st
 
 from disen_ops import Graph, reference
-from disen_ops.selfcheck import converted, function, outcome
+from disen_ops.backends.selfcheck import converted, function, outcome
 
 EPSILON = torch.finfo(torch.float32).eps
 

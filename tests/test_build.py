@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 from buildsys import libraries, toolchain
-from disen_ops import native, stamps
+from disen_ops import native
+from disen_ops.common import stamps
 
 ROOT = Path(__file__).parents[1]
 MODULE = Path(native.library.__file__)

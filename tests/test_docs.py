@@ -8,9 +8,8 @@ import torch
 
 from benchmarks import migration
 from benchmarks.race import OURS
-
-from .parity import random_graph
-from .test_api import FILMS
+from tests.parity import random_graph
+from tests.samples import FILMS
 
 ROOT = Path(__file__).parents[1]
 

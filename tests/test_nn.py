@@ -5,8 +5,7 @@ import pytest
 import torch
 
 from disen_ops import Graph, nn, reference
-
-from .parity import random_graph, variable
+from tests.parity import random_graph, variable
 
 GRAPH = random_graph("skewed", 20, 20)
 LAYERS = {

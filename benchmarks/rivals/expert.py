@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch.autograd import Function
 
 from disen_ops.backends import scope
-from disen_ops.backends.native import kernels
+from disen_ops.backends.kernels import kernels
 from disen_ops.backends.torch import blocks, dense, sparse
 from disen_ops.backends.torch.csr import Csr
 from disen_ops.ops import intent_attention

@@ -7,9 +7,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from disen_ops import native, transforms
+from disen_ops import native
 from disen_ops.backends import proof, scope
-from disen_ops.backends.native import kernels
+from disen_ops.backends.kernels import kernels
+from disen_ops.common import transforms
 
 BACKENDS = ("native", "torch", "reference")
 

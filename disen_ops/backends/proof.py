@@ -16,9 +16,9 @@ from pathlib import Path
 
 import torch
 
-from disen_ops import native, selfcheck
-from disen_ops.backends import scope
-from disen_ops.backends.native import kernels
+from disen_ops import native
+from disen_ops.backends import scope, selfcheck
+from disen_ops.backends.kernels import kernels
 
 FAULTS = ("wrong", "cannot run")
 CLEAR_LOSS = 1.5

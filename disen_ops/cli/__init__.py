@@ -6,8 +6,8 @@ from typing import Any
 
 import typer
 
-from disen_ops import startup
 from disen_ops.cli import demo, doctor, runs, train, tune
+from disen_ops.common import startup
 
 app = typer.Typer(
     help="Fast disentangled graph recommenders: DCCF and DisCo. Add --debug for tracebacks.",

@@ -14,7 +14,7 @@ from disen_ops.cli.host import keeping_freed_memory
 from disen_ops.data.summary import describe
 from disen_ops.evaluation.comparison import tabulated
 from disen_ops.evaluation.statistics import FEWEST_USERS
-from disen_ops.training.run_folder import Record, diagnostics
+from disen_ops.runs.run_folder import Record, diagnostics
 
 
 def console(*, stderr: bool = False) -> Console:

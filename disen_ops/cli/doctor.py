@@ -5,8 +5,9 @@ import platform
 import torch
 import typer
 
-from disen_ops import backends, completeness, native, selfcheck
-from disen_ops.backends import proof
+from disen_ops import backends, native
+from disen_ops.backends import proof, selfcheck
+from disen_ops.cli import completeness
 
 
 def doctor() -> None:

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 if TYPE_CHECKING:
-    from disen_ops.recommender import Recommender
-    from disen_ops.results import Recommendations
+    from disen_ops.serving.recommender import Recommender
+    from disen_ops.serving.results import Recommendations
 
 Run = Annotated[Path, Argument(help="A run folder.")]
 Device = Annotated[str, Option(help="cpu or cuda.")]
@@ -41,7 +41,7 @@ def _load(run: Path, device: str = "cpu", model: str | None = None) -> "Recommen
 
 
 def _ids(file: Path | None) -> list[str] | None:
-    from disen_ops.data.text import read_lines
+    from disen_ops.data.read.text import read_lines
 
     return None if file is None else list(read_lines(file))
 
@@ -123,7 +123,7 @@ def similar(
     model: Class = None,
 ) -> None:
     """Print the items most like some item, in recommend's rows, with that item as the user."""
-    from disen_ops.results import Recommendations
+    from disen_ops.serving.results import Recommendations
 
     _check_format(file_format)
     filters, loaded = (_ids(items), _ids(exclude)), _load(run, device, model)
@@ -142,7 +142,7 @@ def explain(
     model: Class = None,
 ) -> None:
     """Print the user's items that speak for an item, as CSV: item,share."""
-    from disen_ops.results import csv_field
+    from disen_ops.serving.results import csv_field
 
     _check_format(file_format)
     if not (reasons := _load(run, model=model).explain(user, item, domain=domain, using=using)):
@@ -231,10 +231,10 @@ def report(
     model: Class = None,
 ) -> None:
     """Write one self-contained HTML page about a run."""
-    from disen_ops import files
+    from disen_ops.common import files
     from disen_ops.report.page import render
     from disen_ops.report.titles import read_titles
-    from disen_ops.training import outputs
+    from disen_ops.runs import outputs
 
     loaded, out = _load(run, model=model), out or run / "report.html"
     titles = read_titles(item_names, loaded) if item_names else {}

@@ -20,7 +20,7 @@ def tune(
     from disen_ops.cli.host import keeping_freed_memory
     from disen_ops.training.plan import Request
     from disen_ops.training.resources import checked_device
-    from disen_ops.training.tuning import Trial, search
+    from disen_ops.training.search import Trial, search
 
     def flags(trial: Trial) -> str:
         return " ".join(f"--set {name}={value}" for name, value in trial.settings.items())

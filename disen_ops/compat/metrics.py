@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from disen_ops.compat.interactions import ids_of, pattern_of
-from disen_ops.embeddings import Embeddings
 from disen_ops.evaluation.ranking import AllItemRanking
 from disen_ops.graph import Graph
 from disen_ops.graph.arguments import as_tensor
+from disen_ops.models.embeddings import Embeddings
 
 _BLOCK_VALUES = 2**21
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from disen_ops import transforms
+from disen_ops.common import transforms
 from disen_ops.graph import Graph
 from disen_ops.ops.edges import edge_dot
 from disen_ops.ops.propagate import propagate

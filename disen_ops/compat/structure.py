@@ -11,7 +11,7 @@ import weakref
 import torch
 from torch import Tensor
 
-from disen_ops import transforms
+from disen_ops.common import transforms
 from disen_ops.compat.product import product
 from disen_ops.functional import add_at
 from disen_ops.graph import Graph, sorted_edges

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from disen_ops.data.folders import part_files
+from disen_ops.data.read.folders import part_files
 from disen_ops.data.research import read_research
 from disen_ops.data.split import PARTS, CrossSplit, DataError, Split, subset
 from disen_ops.graph import Graph

@@ -7,15 +7,16 @@ import re
 from pathlib import Path
 from typing import Any
 
-from disen_ops.data import folders, published
+from disen_ops.data import published
 from disen_ops.data.cross_domain import cdrib_sibling, cold_start_split, read_cdrib
-from disen_ops.data.events import to_events
 from disen_ops.data.options import FILE_OPTIONS, SPLIT_OPTIONS, DataOptions
+from disen_ops.data.read import folders
+from disen_ops.data.read.events import to_events
+from disen_ops.data.read.sources import read_file, read_matrix
+from disen_ops.data.read.typed import read_frame
 from disen_ops.data.research import read_research
-from disen_ops.data.sources import read_file, read_matrix
 from disen_ops.data.split import CrossSplit, DataError, Split
 from disen_ops.data.splitting import split_events
-from disen_ops.data.typed import read_frame
 from disen_ops.graph import Graph
 
 _ALL = [field.name for field in dataclasses.fields(DataOptions)]

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable
 from typing import Any, Literal, get_args, get_origin
 
-from disen_ops.data.errors import DataError
+from disen_ops.common.errors import DataError
 from disen_ops.data.ids import spelled
 
 COLUMN_OPTIONS = *(f"{role}_column" for role in ("user", "item", "rating", "weight")), "where"

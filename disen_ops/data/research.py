@@ -3,11 +3,11 @@
 import dataclasses
 from pathlib import Path
 
-from disen_ops.data import folders
-from disen_ops.data.events import to_events
 from disen_ops.data.options import SPLIT_OPTIONS, DataOptions
-from disen_ops.data.rows import Kind, Rows
-from disen_ops.data.sources import read_file
+from disen_ops.data.read import folders
+from disen_ops.data.read.events import to_events
+from disen_ops.data.read.rows import Kind, Rows
+from disen_ops.data.read.sources import read_file
 from disen_ops.data.split import PARTS, DataError, Split
 from disen_ops.data.splitting import split_as_given
 

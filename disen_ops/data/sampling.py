@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from disen_ops.data.errors import DataError
+from disen_ops.common.errors import DataError
 from disen_ops.graph import Graph
 from disen_ops.graph.csr import has_kernels
 from disen_ops.randomness import generator

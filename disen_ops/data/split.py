@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from disen_ops.data.errors import DataError as DataError
+from disen_ops.common.errors import DataError as DataError
 from disen_ops.graph import Graph
 
 PARTS = ("train", "valid", "test")

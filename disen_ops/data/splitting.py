@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from disen_ops.data.events import Events
 from disen_ops.data.options import DataOptions
-from disen_ops.data.rows import mapped
+from disen_ops.data.read.events import Events
+from disen_ops.data.read.rows import mapped
 from disen_ops.data.split import DataError, Split, subset
 from disen_ops.graph import Graph, sorted_edges
 

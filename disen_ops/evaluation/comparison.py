@@ -5,11 +5,11 @@ from typing import Any
 
 from disen_ops.data.problem import Problem
 from disen_ops.data.split import union
-from disen_ops.embeddings import Embeddings
+from disen_ops.evaluation.blending import tune
 from disen_ops.evaluation.protocols import Judge, by_domain, judge_of, some_users
 from disen_ops.evaluation.sampled import KEPT_ROWS
 from disen_ops.evaluation.statistics import FEWEST_USERS
-from disen_ops.evaluation.tuning import tune
+from disen_ops.models.embeddings import Embeddings
 from disen_ops.scoring.contenders import PERSONAL, Contenders
 
 Scored = dict[str, tuple[dict[str, float], dict[str, Any]]]

@@ -5,7 +5,8 @@ import torch
 from torch import Tensor
 
 from disen_ops import reference
-from disen_ops.backends import choice, native
+from disen_ops.backends import choice
+from disen_ops.backends import kernels as native
 from disen_ops.backends.torch import sparse
 from disen_ops.graph import Graph
 from disen_ops.ops import registry

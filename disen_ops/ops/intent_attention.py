@@ -3,7 +3,8 @@ from typing import Any
 from torch import Tensor
 
 from disen_ops import reference
-from disen_ops.backends import choice, native
+from disen_ops.backends import choice
+from disen_ops.backends import kernels as native
 from disen_ops.backends.torch import dense
 from disen_ops.ops import registry
 from disen_ops.ops.checks import Checks

@@ -3,11 +3,12 @@ from typing import Any
 from torch import Tensor
 
 from disen_ops import reference
-from disen_ops.backends import choice, native
+from disen_ops.backends import choice
+from disen_ops.backends import kernels as native
 from disen_ops.backends.torch import losses
+from disen_ops.common.precision import loss_dtype
 from disen_ops.ops import registry
 from disen_ops.ops.checks import Checks
-from disen_ops.precision import loss_dtype
 
 _check = Checks("inter_domain_loss", decoded="B K d", target="B K d", log_prior="B K", walk="B B")
 

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from disen_ops import transforms
-from disen_ops.backends import choice, native
+from disen_ops.backends import choice
+from disen_ops.backends import kernels as native
+from disen_ops.common import transforms
 from disen_ops.graph import Graph
 from disen_ops.native import library
 from disen_ops.ops import registry

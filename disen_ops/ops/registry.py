@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from disen_ops import transforms
-from disen_ops.backends import native
+from disen_ops.backends import kernels as native
 from disen_ops.backends import torch as plain
 from disen_ops.backends.torch import blocks
+from disen_ops.common import transforms
 from disen_ops.graph import Graph
 from disen_ops.ops.traced import Traced
 

@@ -4,12 +4,13 @@ import torch
 from torch import Tensor
 
 from disen_ops import reference
-from disen_ops.backends import choice, native
+from disen_ops.backends import choice
+from disen_ops.backends import kernels as native
 from disen_ops.backends.torch import softmax_loss as plain
+from disen_ops.common.precision import loss_dtype
 from disen_ops.graph import Graph
 from disen_ops.ops import registry
 from disen_ops.ops.checks import Checks
-from disen_ops.precision import loss_dtype
 
 _check = Checks("softmax_loss", users="M D", items="N D", user_weight="M", item_bias="N")
 

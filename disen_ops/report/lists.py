@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import torch
 
-from disen_ops.recommender import Recommender
 from disen_ops.report.markup import box, table, tag
 from disen_ops.report.quality import plain_name
+from disen_ops.serving.recommender import Recommender
 
 _LIST, _MOST_USERS = 10, 20_000
 _SAMPLES, _SHOWN, _HISTORY, _REASONS = 6, 5, 6, 2

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from disen_ops.recommender import Recommender
 from disen_ops.reference import unit
 from disen_ops.report import charts, lists
 from disen_ops.report.markup import row_of, table, tag
 from disen_ops.report.quality import Quality
-from disen_ops.training.run_folder import diagnostics
+from disen_ops.runs.run_folder import diagnostics
+from disen_ops.serving.recommender import Recommender
 
 _TOP_ITEMS = 5
 

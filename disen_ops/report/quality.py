@@ -10,9 +10,9 @@ from torch import Tensor
 from disen_ops.evaluation.comparison import section_of, tabulated
 from disen_ops.evaluation.ranking import AllItemRanking
 from disen_ops.evaluation.statistics import FEWEST_USERS, intervals
-from disen_ops.recommender import Recommender
 from disen_ops.report import charts
 from disen_ops.report.markup import row_of, table, tag
+from disen_ops.serving.recommender import Recommender
 
 _GROUPS = 4
 _SCORERS = {

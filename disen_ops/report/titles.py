@@ -4,9 +4,9 @@ import csv
 import re
 from pathlib import Path
 
-from disen_ops.data.columns import candidates
-from disen_ops.data.text import read_lines
-from disen_ops.recommender import Recommender
+from disen_ops.data.read.columns import candidates
+from disen_ops.data.read.text import read_lines
+from disen_ops.serving.recommender import Recommender
 
 _TITLE = re.compile(r"(?i)([a-z]+[ _-]?)?(title|name)(:\w+)?|description")
 

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from disen_ops.data.problem import Problem
-from disen_ops.embeddings import Embeddings
 from disen_ops.graph import Graph
+from disen_ops.models.embeddings import Embeddings
 from disen_ops.ops.propagate import propagate
 from disen_ops.reference import unit
 from disen_ops.scoring.blend import Blend

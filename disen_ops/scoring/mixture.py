@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from disen_ops.embeddings import Embeddings
 from disen_ops.graph import Graph
 from disen_ops.graph.csr import edge_rows
+from disen_ops.models.embeddings import Embeddings
 from disen_ops.scoring.scorer import Scorer, best_items
 from disen_ops.scoring.sparse import Sparse, kernel_for, strongest
 

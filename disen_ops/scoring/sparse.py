@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from disen_ops.backends import choice, native
+from disen_ops.backends import choice
+from disen_ops.backends import kernels as native
 from disen_ops.graph import Graph
 from disen_ops.graph.csr import edge_rows, starts_of
 

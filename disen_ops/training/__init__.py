@@ -1,1 +1,1 @@
-"""The training loop, the run folder, and training on several processes."""
+"""The training loop, what it is planned from, and training on several processes."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from disen_ops.common.errors import RunError
 from disen_ops.data.loading import load_data
 from disen_ops.data.options import DataOptions
 from disen_ops.data.problem import Data, domains_of, graphs_of
@@ -15,7 +16,6 @@ from disen_ops.models import MODELS, Config, Model
 from disen_ops.models.naming import class_of, name_of, short
 from disen_ops.randomness import Stream
 from disen_ops.training.resources import job_bytes, memory_for_one
-from disen_ops.training.store import RunError
 
 DATA_OPTIONS = {field.name for field in dataclasses.fields(DataOptions)}
 _MAY_CHANGE = "epochs", "patience", "patience_steps", "least_gain"

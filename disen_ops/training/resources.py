@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from disen_ops import limits
+from disen_ops.common import limits
 from disen_ops.data.problem import Data, domains_of, graphs_of
 from disen_ops.data.split import PARTS
 from disen_ops.scoring.neighbours import neighbour_bytes

@@ -19,8 +19,8 @@ from disen_ops.graph import Graph
 from disen_ops.models.base import Model, tables_of
 from disen_ops.models.config import Config
 from disen_ops.randomness import Stream
+from disen_ops.runs.run_folder import Record
 from disen_ops.training.replay import Replay
-from disen_ops.training.run_folder import Record
 
 
 class Diverged(FloatingPointError):

@@ -1,0 +1,46 @@
+"""What the command line must settle before torch loads. A library's host is left alone."""
+
+import math
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from disen_ops.common import limits
+
+SPINS = "3000"
+"""How long an idle OpenMP thread spins: past the gap between two ops, far short of a time slice."""
+
+
+def is_command() -> bool:
+    """Whether this process is `disen-ops` or `python -m disen_ops`."""
+    if sys.argv[:1] == ["-m"]:  # Python is still importing the module that it was given
+        return sys.orig_argv[-len(sys.argv)].removeprefix("-m") == "disen_ops"
+    return bool(sys.argv) and Path(sys.argv[0]).name == "disen-ops"
+
+
+def prepare() -> None:
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", SPINS)
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # large tables fault in as huge pages
+    if (quota := limits.cpu_quota()) < len(os.sched_getaffinity(0)):
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, math.floor(quota))))
+    if "--debug" not in sys.argv:
+        sys.excepthook = _tell
+
+
+def _tell(kind: Any, error: BaseException, traceback: Any) -> None:
+    print(one_line(error), file=sys.stderr)
+
+
+def one_line(error: BaseException) -> str:
+    message = getattr(error, "original", getattr(error, "with_flags", str(error)))
+    text = " ".join(message.split("\n")).strip()
+    if isinstance(error, KeyboardInterrupt):
+        return "interrupted" + f"; {text}" * bool(text)
+    signs = "allocate memory", "out of memory", "bad_alloc", "failed to map segment"
+    if isinstance(error, MemoryError) or any(sign in text for sign in signs):
+        return f"error: out of memory ({text[-160:]})" if text else "error: out of memory"
+    if isinstance(error, ValueError | OSError | FloatingPointError):
+        return f"error: {text}"
+    return f"error: {type(error).__name__}: {text[:300]} (--debug shows where)"

@@ -1,0 +1,180 @@
+"""Trains a plan to its end, saving each epoch, alone or as one of torchrun's ranks."""
+
+import contextlib
+import gc
+import pickle
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from disen_ops import backends
+from disen_ops.common.errors import RunError
+from disen_ops.models import Model
+from disen_ops.runs.run_folder import (
+    CHECKPOINT,
+    Record,
+    RunFolder,
+    read_description,
+    read_tensors,
+)
+from disen_ops.training import distributed
+from disen_ops.training.plan import Request, difference, planned
+from disen_ops.training.resources import job_bytes, require_memory
+from disen_ops.training.trainer import Trainer, built
+
+Callback = Callable[[Record], object]
+"""Called with each epoch's record. If it has the methods, also `start(description, epochs_done,
+steps_per_epoch)` before the first, and `step()` after each step."""
+
+
+class Trained(NamedTuple):
+    """The model at its best epoch, all the epochs, which that was, and the steps up to it."""
+
+    model: Model
+    history: list[Record]
+    best_epoch: int
+    steps: int
+
+
+class Job:
+    """A run in a folder changes there only while it is unfinished. One that replaces a run, or
+    extends a finished one, trains in the folder's successor and takes its place when complete."""
+
+    def __init__(self, out: RunFolder | None, device: torch.device, *, shared: bool) -> None:
+        self.out, self.device, self.shared = out, device, shared
+        self.is_first = not shared or dist.get_rank() == 0
+        self.folder: RunFolder | None = None
+        """Where this process writes."""
+
+    @contextlib.contextmanager
+    def started(self, request: Request, *, resume: bool, overwrite: bool) -> Iterator[None]:
+        out = self.out
+        if resume and out is None:
+            raise RunError("resuming needs the run's folder: --out")
+        if overwrite and out is None:
+            raise RunError("--overwrite needs a folder: --out")
+        if out and self.is_first:
+            out.require_free(overwrite=overwrite or resume)
+        runs = [each for each in (out.successor, out) if each.manifest()] if out else []
+        if overwrite:  # a finished run is then the one to be replaced
+            runs = [run for run in runs if run is not out or "metrics.json" not in run.manifest()]
+        origin, stored = runs[0] if runs and resume else None, {}
+        if origin:
+            with origin.opened() as run:
+                stored = read_description(run)
+        self.plan = plan = planned(request, {} if overwrite else stored)
+        if stored and (why := difference(stored, plan)):
+            if not overwrite:
+                raise RunError(f"cannot resume: {why}")
+            origin, stored = None, {}
+        if origin and runs[1:] and not overwrite:
+            with runs[1].opened() as run:
+                if difference(read_description(run), plan):
+                    raise RunError(
+                        f"{origin.path} is an unfinished replacement for this run; finish it with"
+                        " both --overwrite and --resume, or else delete it"
+                    )
+        require_memory(job_bytes(plan.model, plan.config, plan.data), self.device)
+
+        with contextlib.ExitStack() as stack:
+            self._choose_backends(stack, stored.get("backends", {}))
+            model = built(plan.model, plan.data, plan.config, plan.seed, self.device)
+            self.trainer = Trainer(model, plan.data, plan.config, plan.seed)
+            _ = self.trainer.batches  # refuses data with nothing to rank, before a folder is made
+            if out and self.is_first:
+                stack.enter_context(out.locked())
+                out.require_free(overwrite=overwrite or resume)
+            if origin:
+                self._restore(origin, stored)
+            if self.shared:
+                distributed.require_agreement(
+                    data=plan.description["data"]["fingerprint"],
+                    settings=(plan.description["model"], plan.description["config"], plan.seed),
+                    checkpoint=[record["loss"] for record in self.trainer.history],
+                )
+            if out and self.is_first:
+                present, is_own = out.manifest(), origin is out
+                in_place = not present or (is_own and "metrics.json" not in present)
+                self.folder = out if in_place else out.successor
+                if not in_place:
+                    stack.callback(_remove_if_empty, self.folder)
+                    stack.enter_context(self.folder.locked())
+                self.folder.stage_setting(plan.description, plan.data)
+            yield
+
+    def _choose_backends(self, stack: contextlib.ExitStack, recorded: dict[str, Any]) -> None:
+        try:
+            stack.enter_context(backends.using(recorded.get(self.device.type, {}), self.device))
+        except ValueError as error:
+            warnings.warn(f"the run goes on with other bits; {error}", RuntimeWarning, stacklevel=1)
+        self.plan.description["backends"] = {self.device.type: backends.choices(self.device)}
+
+    def _restore(self, origin: RunFolder, stored: dict[str, Any]) -> None:
+        trainer, epochs = self.trainer, self.plan.config.epochs
+        with origin.opened() as run:
+            if run.has(CHECKPOINT):
+                trainer.restore(*read_tensors(run, CHECKPOINT))
+            elif run.has("model.safetensors") and read_tensors(run, "model.safetensors")[1]:
+                raise RunError(f"{run.path} has a trained model but no checkpoint to continue from")
+        if (done := len(trainer.history)) > epochs:
+            raise RunError(f"{origin.path} has already trained {done} epochs")
+        if done < epochs != stored["config"]["epochs"] and trainer.is_stuck:
+            raise RunError(
+                f"{origin.path} stopped after epoch {done}, as validation was best at epoch"
+                f" {trainer.best_epoch}; more epochs need a higher patience too"
+            )
+
+    def train(self, callback: Callback | None) -> Trained:
+        plan, trainer = self.plan, self.trainer
+        del self.trainer  # so that Adam's state ends with this call
+        steps = len(trainer.batches)
+        if start := getattr(callback, "start", None):
+            start(plan.description, len(trainer.history), steps)
+        with self._divided(trainer) if self.shared else contextlib.nullcontext():
+            if trainer.finished:
+                self._stage_checkpoint(trainer)
+            while not trainer.finished:
+                record = trainer.run_epoch(getattr(callback, "step", lambda: None))
+                self._stage_checkpoint(trainer)
+                if self.folder:
+                    self.folder.commit()
+                if callback:
+                    callback(record)
+            trainer.keep_best()
+        kept = trainer.best_epoch
+        return Trained(trainer.model.eval(), trainer.history, kept, kept * steps)
+
+    def _stage_checkpoint(self, trainer: Trainer) -> None:
+        if self.folder:
+            self.folder.stage_history(CHECKPOINT, trainer.state(), trainer.history)
+
+    @contextlib.contextmanager
+    def _divided(self, trainer: Trainer) -> Iterator[None]:
+        """Meanwhile the whole data waits on disk, in a file that has no name."""
+        plan = self.plan
+        with tempfile.TemporaryFile() as file:
+            pickle.dump(plan.data, file, protocol=5)
+            distributed.keep_share(trainer)
+            del plan.data
+            gc.collect()
+            yield
+            file.seek(0)
+            plan.data, state = pickle.load(file), trainer.model.state_dict()
+        trainer.model = built(plan.model, plan.data, plan.config, plan.seed, self.device)
+        trainer.model.load_state_dict(state)
+
+    def commit(self) -> None:
+        """Makes what has been staged the finished run."""
+        if self.folder and self.out:
+            self.folder.commit()
+            if self.folder is not self.out:
+                self.out.adopt(self.folder.path)
+
+
+def _remove_if_empty(folder: RunFolder) -> None:
+    with contextlib.suppress(OSError):
+        folder.path.rmdir()

@@ -1,0 +1,188 @@
+"""A run's files: safetensors and JSON. docs/runs.md has the format."""
+
+import contextlib
+import json
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from disen_ops.common import files
+from disen_ops.common.errors import RunError
+from disen_ops.data.problem import Data, domains_of
+from disen_ops.models.embeddings import Embeddings
+from disen_ops.runs import migrations, outputs
+from disen_ops.runs.store import MANIFEST, Snapshot, Store, reading
+from disen_ops.runs.stored_data import StoredData
+from disen_ops.scoring.contenders import Neighbours
+from disen_ops.scoring.sparse import Sparse
+
+Record = dict[str, Any]
+"""One epoch: `epoch`, `seconds`, `loss` by term, `valid`, `score`, and the model's diagnostics."""
+CHECKPOINT, _NEIGHBOURS = "checkpoint.safetensors", "neighbours.safetensors"
+
+
+def diagnostics(record: Record) -> dict[str, float]:
+    """The model's own figures in a record, under names in plain words."""
+    found: dict[str, float] = {}
+    for name in [
+        key for key in record if key not in ("epoch", "seconds", "loss", "valid", "score")
+    ]:
+        parts = record[name] if isinstance(record[name], dict) else {"": record[name]}
+        found |= {f"{name} {n}".replace("_", " ").strip(): value for n, value in parts.items()}
+    return found
+
+
+class RunFolder(Store):
+    @property
+    def successor(self) -> "RunFolder":
+        """Where a run trains that is to replace or extend this one, until it has finished."""
+        return RunFolder(self.path / ".next-run")
+
+    def require_free(self, *, overwrite: bool) -> None:
+        if not overwrite and self.manifest():
+            raise RunError(
+                f"{self.path} already has a run; continue it with --resume, replace it with"
+                " --overwrite, or choose another folder"
+            )
+        self.require_ours(migrations.FILES)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        with super().locked():
+            outputs.remember(self.path)
+            outputs.remove_stale(self.path)
+            yield
+            outputs.remove_stale(self.path)
+
+    def drop_successor(self) -> None:
+        if self.successor.path.exists():
+            with self.successor.locked():
+                (self.successor.path / MANIFEST).unlink(missing_ok=True)
+                shutil.rmtree(self.successor.path)
+
+    def stage_json(self, name: str, content: Any, indent: int | None = 2) -> None:
+        self.stage(name, files.text(json.dumps(content, indent=indent) + "\n"))
+
+    def stage_tensors(
+        self, name: str, tensors: Mapping[str, Tensor], history: list[Record] | None = None
+    ) -> None:
+        plain, seen = {}, set()
+        for key, tensor in tensors.items():  # safetensors refuses tensors that share memory
+            is_shared = (memory := tensor.untyped_storage().data_ptr()) in seen
+            plain[key] = tensor.detach().to("cpu", copy=is_shared).contiguous()
+            seen.add(memory)
+
+        def write(path: Path) -> None:
+            path.write_bytes(b"")
+            mode = path.stat().st_mode  # the umask's; safetensors would make the file private
+            try:
+                safetensors.torch.save_file(plain, path, {"history": json.dumps(history or [])})
+            except safetensors.SafetensorError as error:
+                raise OSError(f"cannot write {self.path / name}: {error}") from None
+            path.chmod(mode)
+
+        self.stage(name, write)
+
+    def stage_history(self, name: str, state: Mapping[str, Tensor], history: list[Record]) -> None:
+        """A model's state with the epochs that led to it, and those again as the log."""
+        self.stage_tensors(name, state, history)
+        self.stage("log.jsonl", files.text("".join(json.dumps(each) + "\n" for each in history)))
+
+    def stage_setting(self, description: dict[str, Any], data: "Data | StoredData") -> None:
+        """What is known before training."""
+        self.stage_json("run.json", {"format_version": migrations.FORMAT_VERSION, **description})
+        self.stage_data("data", data)
+
+    def stage_data(self, stem: str, data: "Data | StoredData") -> None:
+        stored = data if isinstance(data, StoredData) else StoredData.of(data)
+        self.stage(f"{stem}.json", files.text(stored.text))
+        self.stage_tensors(f"{stem}.safetensors", stored.tensors)
+
+    def stage_tables(self, stem: str, tables: Sequence[Embeddings]) -> None:
+        self.stage_tensors(f"{stem}.safetensors", _by_name(tables))
+
+    def stage_neighbours(self, neighbours: Sequence[Neighbours | None]) -> None:
+        if pairs := [pair for pair in neighbours if pair]:
+            blends = {f"{side}/blend_weight": blend.values for side, (_, blend) in enumerate(pairs)}
+            self.stage_tensors(_NEIGHBOURS, _by_name([walk for walk, _ in pairs]) | blends)
+
+
+def _by_name(sides: Sequence[object]) -> dict[str, Tensor]:
+    return {
+        f"{side}/{name}": value
+        for side, each in enumerate(sides)
+        for name, value in vars(each).items()
+        if isinstance(value, Tensor)
+    }
+
+
+def _by_side(run: Snapshot, name: str) -> list[dict[str, Tensor]]:
+    tensors = read_tensors(run, name)[0] if name in run.manifest else {}
+    return [
+        {key[2:]: tensor for key, tensor in tensors.items() if key[0] == side}
+        for side in sorted({key[0] for key in tensors})
+    ]
+
+
+def read_tables(run: Snapshot, stem: str, device: torch.device) -> list[Embeddings] | None:
+    sides = _by_side(run, f"{stem}.safetensors")
+    return [
+        Embeddings(**{name: t.to(device) for name, t in each.items()}) for each in sides
+    ] or None
+
+
+def read_neighbours(run: Snapshot, data: Data) -> list[Neighbours]:
+    found, sizes = [], [len(domain.item_ids) for domain in domains_of(data)]
+    for side, tensors in enumerate(_by_side(run, _NEIGHBOURS)):
+        weights = [tensors.pop(name) for name in ("weight", "blend_weight")]
+        walk, blend = (Sparse(**tensors, weight=each, columns=sizes[side]) for each in weights)
+        found.append((walk, blend))
+        if not (walk.is_sound() and blend.is_sound()) or walk.rows != sizes[-1 - side]:
+            raise RunError(f"{run.path / _NEIGHBOURS} does not fit the run's items")
+    return found
+
+
+def read_json(run: Snapshot, name: str) -> Any:
+    with run.checked(name) as path:
+        return json.loads(path.read_bytes())
+
+
+def read_tensors(run: Snapshot, name: str) -> tuple[dict[str, Tensor], list[Record]]:
+    """A file's tensors, and the epochs that led to them."""
+    with run.checked(name) as path:
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                keys, history = file.keys(), json.loads(file.metadata()["history"])
+                return {key: file.get_tensor(key).clone() for key in keys}, history
+        except safetensors.SafetensorError as error:
+            raise ValueError(error) from None
+
+
+def read_description(run: Snapshot) -> dict[str, Any]:
+    if not run.manifest and not (run.path / "run.json").is_file():
+        raise RunError(f"{run.path} is not a run: it has no run.json")
+    stored = read_json(run, "run.json") if run.manifest else None
+    with reading(run.path / "run.json"):  # with no manifest, it is read only to say what is wrong
+        stored = dict(stored or json.loads((run.path / "run.json").read_bytes()))
+    version = stored.pop("format_version", None)
+    if version not in range(1, migrations.FORMAT_VERSION + 1):
+        raise RunError(
+            f"{run.path} has format version {version}, but this release reads 1 to"
+            f" {migrations.FORMAT_VERSION}"
+        )
+    if not run.manifest:
+        raise RunError(f"{run.path / MANIFEST} is missing or damaged: it is not there")
+    with reading(run.path / "run.json"):
+        return migrations.upgraded(stored, version)
+
+
+def read_data(run: Snapshot, stem: str) -> StoredData:
+    tensors = read_tensors(run, f"{stem}.safetensors")[0]
+    with run.checked(f"{stem}.json") as path:
+        return StoredData(path.read_text("utf-8"), tensors, run.path / f"{stem}.json")

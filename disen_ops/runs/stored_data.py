@@ -1,0 +1,54 @@
+"""Data as a run's folder holds it."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from disen_ops.data.problem import Data, domains_of
+from disen_ops.data.split import PARTS, CrossSplit, Split
+from disen_ops.graph import Graph
+from disen_ops.runs.store import reading
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredData:
+    """Data as a pair of files holds it, with no graph built."""
+
+    text: str
+    tensors: dict[str, Tensor]
+    path: Path = Path()
+
+    @classmethod
+    def of(cls, data: Data) -> Self:
+        tensors = {"shared": data.shared} if isinstance(data, CrossSplit) else {}
+        for side, domain in enumerate(domains := domains_of(data)):
+            for part, graph in zip(PARTS, map(domain.part, PARTS), strict=True):
+                tensors[f"{side}/{part}/degrees"] = graph.degrees()
+                tensors[f"{side}/{part}/items"] = graph.cols
+                if (graph.weight != 1).any():
+                    tensors[f"{side}/{part}/weights"] = graph.weight
+        fields = "name", "protocol", "mask_valid"
+        listed = [
+            {name: getattr(d, name) for name in fields}
+            | {"user_ids": list(d.user_ids), "item_ids": list(d.item_ids)}
+            for d in domains
+        ]
+        return cls(json.dumps(listed) + "\n", tensors)
+
+    def built(self) -> Data:
+        tensors, domains = self.tensors, []
+        with reading(self.path):
+            for side, fields in enumerate(json.loads(self.text)):
+                shape = len(fields["user_ids"]), len(fields["item_ids"])
+                for part in PARTS:
+                    degrees, items = (tensors[f"{side}/{part}/{n}"] for n in ("degrees", "items"))
+                    users = torch.repeat_interleave(degrees.int())
+                    weights = tensors.get(f"{side}/{part}/weights")
+                    fields[part] = Graph.from_edges(users, items, shape, weights)
+                domains.append(Split(**fields))
+            first, *others = domains
+            return CrossSplit((first, others[0]), tensors["shared"]) if others else first

@@ -1,0 +1,1 @@
+"""From a user id to a list: who gets which scorer, reasons and results."""
