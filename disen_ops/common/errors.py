@@ -44,3 +44,7 @@ class DataError(UsageError):
 
 class RunError(UsageError):
     """A run folder that cannot be used as asked."""
+
+
+class Notice(UsageError, UserWarning):
+    """Not an error, but something that a user must be told, through `warnings.warn`."""
