@@ -10,6 +10,7 @@ OPS = [
     workloads.masked_propagate,
     workloads.intent_attention,
     workloads.info_nce,
+    workloads.logsumexp_scores,
     workloads.softmax_loss,
     workloads.edge_dot,
     workloads.edge_sum,

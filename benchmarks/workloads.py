@@ -43,7 +43,7 @@ def contenders(op, inputs, *, graph=None, slow_rivals=True, backward=True, **set
 def experts(op, ours, device):
     """Our own call, on the torch back end."""
     calls = {expert.EXPERT: expert.back_end()(ours)}
-    if op not in ("info_nce", "softmax_loss", "inter_domain_loss", "topk"):
+    if op not in ("info_nce", "logsumexp_scores", "softmax_loss", "inter_domain_loss", "topk"):
         calls[expert.CORNERS] = expert.cutting_corners(device)(ours)
     return calls
 
@@ -187,6 +187,13 @@ def info_nce(device="cpu", rows=8192, dim=32, slow_rivals="compiled"):
     calls = contenders("info_nce", inputs, slow_rivals=slow_rivals, temperature=0.2)
     calls["SDPA"] = timed(expert.info_nce_sdpa, inputs, temperature=0.2)
     return Workload(f"info_nce, B {rows}, D {dim}", calls, 3, 6 * rows * rows * dim, device)
+
+
+def logsumexp_scores(device="cpu", rows=2048, others=40_981, dim=64, slow_rivals=True):
+    inputs = variables(device, (rows, dim), (others, dim), scale=dim**-0.5)
+    calls = contenders("logsumexp_scores", inputs, slow_rivals=slow_rivals, temperature=0.2)
+    name = f"logsumexp_scores, {rows} x {others}, D {dim}"
+    return Workload(name, calls, 2, 8 * rows * others * dim, device)
 
 
 def info_nce_bf16(rows=8192, dim=32):

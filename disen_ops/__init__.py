@@ -17,6 +17,7 @@ from disen_ops.ops.intent_aggregate import intent_aggregate
 from disen_ops.ops.intent_attention import intent_attention
 from disen_ops.ops.inter_domain_loss import inter_domain_loss
 from disen_ops.ops.intra_domain_loss import intra_domain_loss
+from disen_ops.ops.logsumexp_scores import logsumexp_scores
 from disen_ops.ops.masked_propagate import masked_propagate
 from disen_ops.ops.propagate import propagate
 from disen_ops.ops.softmax_loss import softmax_loss
@@ -41,6 +42,7 @@ __all__ = [
     "intent_attention",
     "inter_domain_loss",
     "intra_domain_loss",
+    "logsumexp_scores",
     "masked_propagate",
     "propagate",
     "reference",

@@ -180,6 +180,12 @@ def info_nce_with(
     return losses.sum() / rows if reduction == "mean" else losses.sum()
 
 
+@full_precision(loss=True)
+def logsumexp_scores(a: Tensor, b: Tensor, *, temperature: float = 1.0) -> Tensor:
+    # The copy lets a caller edit the result, which the backward pass of logsumexp reads.
+    return (a @ b.T / temperature).logsumexp(dim=1).clone()
+
+
 def shuffles(
     interactions: Graph, negatives: int | None, generator: torch.Generator | None
 ) -> tuple[Tensor | None, Tensor | None, int]:

@@ -77,6 +77,10 @@ def intent_attention(x, prototypes):
     return torch.softmax(x @ prototypes, dim=1) @ prototypes.T
 
 
+def logsumexp_scores(a, b, temperature):
+    return torch.exp(a @ b.T / temperature).sum(dim=1).log()
+
+
 def info_nce(anchor, positive, *, temperature):
     anchor, positive = F.normalize(anchor), F.normalize(positive)
     agreement = torch.exp((anchor * positive).sum(dim=1) / temperature)

@@ -96,6 +96,41 @@ std::tuple<Tensor, Tensor, Tensor> info_nce_backward(Tensor grad, Tensor anchor,
   return {grad_a, grad_p, grad_n};
 }
 
+// InfoNCE on inner products, with no positives.
+ContrastArgs log_sums(Call& call, const Tensor& a, const Tensor& b, double temperature) {
+  const Shape sizes = call.shape(a, "a", 2), others{call.shape(b, "b", 2)[0], sizes[1]};
+  call.require(others[0] > 0, "b cannot be empty");
+  call.require(sizes[1] > 0, "vectors cannot be empty");
+  ContrastArgs args{sizes[0], others[0], 1, sizes[1], call.inverse_temperature(temperature), 1};
+  args.anchor = call.input(a, "a", sizes);
+  args.negative = call.input(b, "b", others);
+  args.units = false;
+  return args;
+}
+
+Tensor logsumexp_scores(Tensor a, Tensor b, double temperature) {
+  Call call("logsumexp_scores", a);
+  ContrastArgs args = log_sums(call, a, b, temperature);
+  const Tensor out = call.empty({args.rows});
+  args.loss = data(out);
+  call.run(args);
+  return out;
+}
+
+std::tuple<Tensor, Tensor> logsumexp_scores_backward(Tensor grad, Tensor a, Tensor b,
+                                                     double temperature, bool want_b) {
+  Call call("logsumexp_scores_backward", grad);
+  ContrastArgs args = log_sums(call, a, b, temperature);
+  const Tensor grad_a = call.empty({args.rows, args.width});
+  const Tensor grad_b = call.empty({args.negatives, args.width}, want_b);
+  args.row_weight = call.input(grad, "grad", {args.rows});
+  args.loss = scratch<float>(call, args.rows);
+  args.grad_anchor = data(grad_a);
+  args.grad_negative = data(grad_b);
+  call.run(args);
+  return {grad_a, grad_b};
+}
+
 // The walk's rows sum to 1, so the cross entropy is InfoNCE with T @ unit(target) as positives.
 std::tuple<Tensor, Tensor> intra_domain_loss(Tensor online, Tensor target, double temperature,
                                              int64_t steps, double affinity_temperature,
@@ -198,6 +233,9 @@ DISEN_OP(info_nce_backward,
          "(Tensor grad, Tensor anchor, Tensor positive, Tensor? negatives, float temperature, "
          "bool want_negative, Tensor? count=None, bool normalize=True, bool "
          "exclude_positive=False) -> (Tensor, Tensor, Tensor)")
+DISEN_OP(logsumexp_scores, "(Tensor a, Tensor b, float temperature) -> Tensor")
+DISEN_OP(logsumexp_scores_backward,
+         "(Tensor grad, Tensor a, Tensor b, float temperature, bool want_b) -> (Tensor, Tensor)")
 DISEN_OP(intra_domain_loss,
          "(Tensor online, Tensor target, float temperature, int steps, float affinity_temperature, "
          "float alpha, bool bf16, bool want_grad) -> (Tensor, Tensor)")

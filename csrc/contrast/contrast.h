@@ -1,4 +1,4 @@
-// The contrastive loss under info_nce and intra_domain_loss. For each anchor i and head k,
+// The sweep under info_nce, logsumexp_scores and intra_domain_loss. For each anchor i and head k,
 //
 //   loss[i][k] = w[i] * (logsumexp_j(a[i][k] . n[j][k] / t) - a[i][k] . p[i][k] / t),
 //
@@ -16,7 +16,7 @@ struct ContrastArgs {
   float inverse_temperature, weight;
   const float* row_weight;  // [rows], or null for ones
   const float* anchor;      // [rows, heads, width]
-  const float* positive;    // [rows, heads, width]
+  const float* positive;    // [rows, heads, width], or null to leave out its term
   const float* negative;    // [negatives, heads, width], at least one
   float* loss;              // [rows, heads]
   // Each may be null. The last two need one head and grad_anchor. When the positives are the

@@ -75,12 +75,13 @@ void contrast(Context& context, const ContrastArgs& args, const HeadKeys& negati
       float pull[kBlock];
       for (int64_t i = 0; i < count; ++i) {
         const int64_t at = start + i * stride;
+        const float agreement =
+            args.positive ? dot(args.anchor + at, args.positive + at, width) : 0;
         args.loss[(first + i) * args.heads + head] =
-            contrast_loss(args, first + i, norm.top[i], norm.total[i],
-                          dot(args.anchor + at, args.positive + at, width));
+            contrast_loss(args, first + i, norm.top[i], norm.total[i], agreement);
         pull[i] = weight_of(args, first + i) * args.inverse_temperature;
         if (!work.mean) continue;
-        add_row(args.grad_anchor + at, args.positive + at, -1, width);
+        if (args.positive) add_row(args.grad_anchor + at, args.positive + at, -1, width);
         scale_row(args.grad_anchor + at, args.grad_anchor + at, pull[i], width);
       }
       if (!kept) return;
@@ -121,13 +122,14 @@ void contrast_groups(Context& context, const ContrastArgs& args, const Repeats& 
   const auto room = [&](bool wanted, int64_t each) {
     return wanted ? scratch<float>(context, groups * each) : nullptr;
   };
-  float *anchor = room(true, width), *positive = room(true, width), *weight = room(true, 1);
+  float *anchor = room(true, width), *positive = room(args.positive, width),
+        *weight = room(true, 1);
   float *bias = room(args.paired, 1), *own_bias = room(args.exclude, 1);
   for_rows(context, groups, 2 * width, [&](int64_t group) {
     const int64_t row = repeats.first[group];
     const float size = repeats.size[group];
     scale_row(anchor + group * width, args.anchor + row * width, 1, width);
-    scale_row(positive + group * width, args.positive + row * width, 1, width);
+    if (positive) scale_row(positive + group * width, args.positive + row * width, 1, width);
     weight[group] = size * (args.row_weight ? args.row_weight[row] : 1);
     if (bias) bias[group] = logf(size / repeats.largest) / args.inverse_temperature;
     if (own_bias) own_bias[group] = logf((size - 1) / repeats.largest) / args.inverse_temperature;

@@ -37,7 +37,8 @@ const float* bounds_of(Context& context, const ContrastArgs& args, Count rows, C
     const float* table = side ? args.negative : args.anchor;
     const Count count = side ? others : rows;
     largest[side] = reduce<Largest>(context, count.most * stride, [=] __device__(int64_t at) {
-      return at < count.get() * stride ? fabsf(table[at]) : 0.0f;
+      const float size = at < count.get() * stride ? fabsf(table[at]) : 0.0f;
+      return size < INFINITY ? size : 0.0f;  // so that an infinity spoils only its own scores
     });
   }
   float* bounds = scratch<float>(context, 2);
@@ -105,7 +106,8 @@ void run(Context& context, const ContrastArgs& args) {
                }
                const float share = args.count && args.mean ? 1.0f / rows.get() : 1.0f;
                const float pull = share * weight_of(args, row) * args.inverse_temperature;
-               const float agreement = group.dot(args.anchor + start, args.positive + start, width);
+               const float agreement =
+                   args.positive ? group.dot(args.anchor + start, args.positive + start, width) : 0;
                const Sums::Query query = pulled.of(row, item % heads);
                const float total = query.total();
                if (group.lane() == 0) {
@@ -117,8 +119,8 @@ void run(Context& context, const ContrastArgs& args) {
                for (int64_t column = group.lane(); args.grad_anchor && column < width;
                     column += group.lanes) {
                  const int64_t at = start + column;
-                 args.grad_anchor[at] =
-                     (query.sum(column) / total * negatives.size() - args.positive[at]) * pull;
+                 const float own = args.positive ? args.positive[at] : 0;
+                 args.grad_anchor[at] = (query.sum(column) / total * negatives.size() - own) * pull;
                  if (args.grad_positive) args.grad_positive[at] = -pull * args.anchor[at];
                }
              });

@@ -44,7 +44,8 @@ class Repeats {
         lanes ^= lanes >> 15;
       });
     };
-    take(args.anchor), take(args.positive);
+    take(args.anchor);
+    if (args.positive) take(args.positive);
     uint64_t words[kLanes / 2], mixed = __builtin_bit_cast(uint32_t, weight_of(args, row));
     __builtin_memcpy(words, &lanes, sizeof words);
     for (const uint64_t word : words) mixed = (mixed ^ mixed >> 32 ^ word) * 0x9e3779b97f4a7c15u;

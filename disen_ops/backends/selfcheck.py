@@ -80,6 +80,11 @@ def all_samples(*, large: bool = False) -> dict[str, Arguments]:
             "positive": variable(pairs, wide),
             "temperature": 0.2,
         },
+        "logsumexp_scores": {
+            "a": variable(pairs, wide),
+            "b": variable(size(53, 4096), wide),
+            "temperature": 2.0,
+        },
         "affinity_walk": {"z": variable(batch, 3, intent), "temperature": size(1, 4) * 1.0, **walk},
         "intra_domain_loss": {
             "online": variable(batch, 3, intent),

@@ -82,12 +82,14 @@ def forward_pass(
         save(ctx, inputs, output)
 
     def first_derivative(ctx: Any, grad: Tensor | None, *_: Tensor | None) -> Gradients:
+        if grad is None:
+            return (None,) * len(ctx.needs_input_grad)
         if torch.is_grad_enabled() or transforms.has_tangent(grad):
             raise NotImplementedError(
                 f"{name}: the {ctx.backend} back end has no second derivative (create_graph=True);"
                 f" use disen_ops.reference.{name} for that"
             )
-        grads = () if grad is None else gradients(ctx, grad)
+        grads = gradients(ctx, grad)
         return grads + (None,) * (len(ctx.needs_input_grad) - len(grads))
 
     def prepare_raw(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

@@ -13,7 +13,7 @@ from disen_ops import Graph, backends, reference
 from disen_ops.backends.selfcheck import all_samples, converted, outcome, samples
 from tests.parity import assert_parity, run
 
-LOSSES = {"info_nce", "intra_domain_loss", "inter_domain_loss", "softmax_loss"}
+LOSSES = {"info_nce", "intra_domain_loss", "inter_domain_loss", "softmax_loss", "logsumexp_scores"}
 
 
 @pytest.fixture(params=list(samples()))
@@ -279,6 +279,8 @@ ACCEPTED = {
     "intent_attention": {"x": ROWS, "prototypes": WIDTH},
     "intent_attention_backward": {"prototypes": WIDTH},
     "affinity_walk": {"z": [*ROWS, "empty 1", *WIDTH, "half 2", "twice 2"]},
+    "logsumexp_scores": {"a": ROWS, "b": ROWS[1:]},
+    "logsumexp_scores_backward": {"b": ROWS[1:]},
     "topk": {"items": ROWS},
     "edge_sum": {"values": WIDTH, "offsets": ["twice 0"]},
     "edge_sum_backward": {"grad": WIDTH},

@@ -23,15 +23,18 @@ def _exponentiate(logits: Tensor, temperature: float) -> Tensor | float:
 def _softmax_sweep(
     anchor: Tensor,
     keys: Tensor,
-    absent_keys: Tensor | None,
     temperature: float,
-    weight: Tensor,
-    want_grad: bool,
-    want_keys: bool,
-    cosines: bool,
-    exclude: bool,
+    weight: Tensor | None = None,
+    *,
+    want_keys: bool = False,
+    absent_keys: Tensor | None = None,
+    cosines: bool = False,
+    exclude: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Each anchor's log-sum [B, 1] and expected key; each key's sum of weighted anchors."""
+    """Each anchor's log-sum [B, 1] and expected key; each key's sum of weighted anchors.
+
+    Without a `weight` [B, 1], only the log-sums are formed.
+    """
     log_sum = anchor.new_empty(len(anchor), 1)
     expected, pulled = torch.empty_like(anchor), anchor.new_zeros(keys.shape if want_keys else 0)
     queries = anchor / temperature
@@ -46,8 +49,9 @@ def _softmax_sweep(
         shift = _exponentiate(terms, temperature if cosines else 0)
         total = terms.sum(dim=1, keepdim=True)
         torch.add(total.log(), shift, out=log_sum[b])
-        if want_grad:
-            torch.div(terms @ keys, total, out=expected[b])
+        if weight is None:
+            continue
+        torch.div(terms @ keys, total, out=expected[b])
         if want_keys:
             pulled.addmm_(terms.T, anchor[b] * (weight[b] / total))
     return log_sum, expected, pulled
@@ -86,7 +90,14 @@ def _contrast(
     a, p = scaled(anchor), scaled(positive)
     n = p if negatives is None else scaled(negatives)
     log_sum, expected, pulled = _softmax_sweep(
-        a[0], n[0], absent_keys, temperature, weight, want_grad, want_negative, normalize, exclude
+        a[0],
+        n[0],
+        temperature,
+        weight if want_grad else None,
+        want_keys=want_negative,
+        absent_keys=absent_keys,
+        cosines=normalize,
+        exclude=exclude,
     )
     losses = log_sum.sub_((a[0] * p[0]).sum(dim=1, keepdim=True), alpha=1 / temperature)
     if absent is not None:
@@ -143,6 +154,18 @@ def info_nce_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     settings = temperature, grad, True, want_negative, count, normalize, exclude_positive
     return _contrast(anchor, positive, negatives, *settings)[1:]
+
+
+def logsumexp_scores(a: Tensor, b: Tensor, temperature: float) -> Tensor:
+    return _softmax_sweep(a, b, temperature)[0][:, 0]
+
+
+def logsumexp_scores_backward(
+    grad: Tensor, a: Tensor, b: Tensor, temperature: float, want_b: bool
+) -> tuple[Tensor, Tensor]:
+    weight = grad[:, None] / temperature
+    _, expected, pulled = _softmax_sweep(a, b, temperature, weight, want_keys=want_b)
+    return expected.mul_(weight), pulled
 
 
 def _by_intent(z: Tensor) -> tuple[Tensor, Tensor]:
