@@ -11,7 +11,7 @@ from types import ModuleType
 
 import torch
 
-from disen_ops.common import stamps
+from disen_ops.common import stamps, startup
 
 _HERE = Path(__file__).parent
 _CSRC = _HERE.parent / "csrc"  # in a checkout
@@ -58,7 +58,7 @@ def _load() -> ModuleType | None:
         try:
             module.use_isa(isa)
         except ValueError as error:
-            if Path(sys.argv[0]).name == "disen-ops" or sys.orig_argv[1:3] == ["-m", "disen_ops"]:
+            if startup.is_command():
                 sys.exit(f"error: DISEN_OPS_ISA: {error}")  # the command's own handler comes later
             raise ValueError(f"DISEN_OPS_ISA: {error}") from None
     _loaded["cpu"] = stamp

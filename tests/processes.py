@@ -5,12 +5,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
+import pytest
+
 ROOT = Path(__file__).parents[1]
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork")
+_LOOPBACK = {"linux": {"GLOO_SOCKET_IFNAME": "lo"}, "darwin": {"GLOO_SOCKET_IFNAME": "lo0"}}
 
 
 def python(*arguments, **settings):
     return subprocess.run(
-        [sys.executable, *arguments], capture_output=True, text=True, check=False, **settings
+        [sys.executable, *arguments], capture_output=True, encoding="utf-8", check=False, **settings
     )
 
 
@@ -19,11 +24,16 @@ def torchrun(ranks, module, *arguments):
     return subprocess.Popen(
         [sys.executable, *launch, f"--nproc-per-node={ranks}", "-m", module, *map(str, arguments)],
         cwd=ROOT,
-        env=os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"},
+        env=os.environ | {"OMP_NUM_THREADS": "1"} | _LOOPBACK.get(sys.platform, {}),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
     )
+
+
+def workers_of(job):
+    """A torchrun job's ranks, in order."""
+    return sorted(psutil.Process(job.pid).children(), key=lambda rank: int(rank.environ()["RANK"]))
 
 
 def finished(job):

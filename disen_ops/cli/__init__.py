@@ -2,12 +2,14 @@
 
 import os
 import sys
+import warnings
 from typing import Any
 
 import typer
 
 from disen_ops.cli import demo, doctor, runs, train, tune
 from disen_ops.common import startup
+from disen_ops.common.errors import Notice
 
 app = typer.Typer(
     help="Fast disentangled graph recommenders: DCCF and DisCo. Add --debug for tracebacks.",
@@ -33,6 +35,11 @@ for command in (
     app.command()(command)
 
 
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    line = message.with_flags if isinstance(message, Notice) else f"warning: {message}"
+    print(line, file=sys.stderr)
+
+
 def main() -> None:
     """Runs a command. A failure ends in one line; with --debug, in a traceback."""
     arguments = [argument for argument in sys.argv[1:] if argument != "--debug"]
@@ -41,7 +48,9 @@ def main() -> None:
 
     def told(context: Any) -> Any:  # inside typer's handlers, which say nothing of Ctrl-C
         try:
-            return invoke(context)
+            with warnings.catch_warnings(action="always", category=Notice):
+                warnings.showwarning = _show_warning
+                return invoke(context)
         except BrokenPipeError:  # as under `| head`
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         except KeyboardInterrupt as error:

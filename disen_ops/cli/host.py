@@ -6,10 +6,11 @@ import functools
 import os
 import platform
 import signal
+import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import NoReturn
 
+import psutil
 import torch
 
 _SPARE_BYTES = 2**28
@@ -42,7 +43,16 @@ def keeping_freed_memory() -> Iterator[Callable[[], None]]:
 
 
 def _resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return psutil.Process().memory_info().rss
+
+
+def _schedule_rank() -> None:
+    if sys.platform == "linux":
+        # Else gloo's socket thread can preempt its own sender, and stall it for a time slice.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        cores = sorted(os.sched_getaffinity(0))
+        if torch.get_num_threads() == 1 and len(cores) == int(os.environ["LOCAL_WORLD_SIZE"]):
+            os.sched_setaffinity(0, [cores[int(os.environ["LOCAL_RANK"])]])
 
 
 @contextlib.contextmanager
@@ -52,12 +62,8 @@ def as_rank(stopped: Callable[[], Exception]) -> Iterator[None]:
     def stop(*_: object) -> NoReturn:
         raise stopped() from None
 
-    cores = sorted(os.sched_getaffinity(0))
     with contextlib.suppress(OSError):  # some sandboxes refuse, which costs only speed
-        # Else gloo's socket thread can preempt its own sender, and stall it for a time slice.
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        if torch.get_num_threads() == 1 and len(cores) == int(os.environ["LOCAL_WORLD_SIZE"]):
-            os.sched_setaffinity(0, [cores[int(os.environ["LOCAL_RANK"])]])
+        _schedule_rank()
     signal.signal(signal.SIGTERM, stop)  # how torchrun ends the others when a rank dies
     try:
         yield

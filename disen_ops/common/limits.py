@@ -2,16 +2,17 @@
 
 import contextlib
 import math
-import os
-import resource
+import sys
 from collections.abc import Iterator
 from pathlib import Path
+
+import psutil
 
 _GROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def _settings(controller: str, *names: str) -> Iterator[list[int]]:
-    """The numbers in some files, for each cgroup that has them, from ours up to the root."""
+    """The numbers in some files, for each Linux cgroup that has them, from ours to the root."""
     for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
         _, controllers, group = line.split(":", 2)
         if controllers and controller not in controllers.split(","):  # version 2 lists none
@@ -23,8 +24,9 @@ def _settings(controller: str, *names: str) -> Iterator[list[int]]:
 
 
 def memory_bytes() -> int:
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    limits += resource.getrlimit(resource.RLIMIT_AS)[:1]
+    limits = [psutil.virtual_memory().total]
+    if sys.platform == "linux":  # no other system enforces it
+        limits.append(psutil.Process().rlimit(psutil.RLIMIT_AS)[0])
     for name in ("memory.max", "memory.limit_in_bytes"):
         limits += (numbers[0] for numbers in _settings("memory", name))
     return min(limit for limit in limits if limit > 0)

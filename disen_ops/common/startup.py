@@ -1,12 +1,11 @@
 """What the command line must settle before torch loads. A library's host is left alone."""
 
+import io
 import math
 import os
 import sys
 from pathlib import Path
 from typing import Any
-
-from disen_ops.common import limits
 
 SPINS = "3000"
 """How long an idle OpenMP thread spins: past the gap between two ops, far short of a time slice."""
@@ -16,14 +15,19 @@ def is_command() -> bool:
     """Whether this process is `disen-ops` or `python -m disen_ops`."""
     if sys.argv[:1] == ["-m"]:  # Python is still importing the module that it was given
         return sys.orig_argv[-len(sys.argv)].removeprefix("-m") == "disen_ops"
-    return bool(sys.argv) and Path(sys.argv[0]).name == "disen-ops"
+    return bool(sys.argv) and Path(sys.argv[0]).name in ("disen-ops", "disen-ops.exe")
 
 
 def prepare() -> None:
+    from disen_ops.common import limits  # a library's host need not wait for psutil
+
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # ids are UTF-8, whatever the console is
+            stream.reconfigure(encoding="utf-8", errors=stream.errors)
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", SPINS)
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # large tables fault in as huge pages
-    if (quota := limits.cpu_quota()) < len(os.sched_getaffinity(0)):
+    if sys.platform == "linux" and (quota := limits.cpu_quota()) < len(os.sched_getaffinity(0)):
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, math.floor(quota))))
     if "--debug" not in sys.argv:
         sys.excepthook = _tell

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from disen_ops import backends
-from disen_ops.common.errors import RunError
+from disen_ops.common.errors import Option, RunError
 from disen_ops.models import Model
 from disen_ops.runs.run_folder import (
     CHECKPOINT,
@@ -21,8 +21,9 @@ from disen_ops.runs.run_folder import (
     read_description,
     read_tensors,
 )
+from disen_ops.runs.store import Snapshot
 from disen_ops.training import distributed
-from disen_ops.training.plan import Request, difference, planned
+from disen_ops.training.plan import Plan, Request, difference, planned
 from disen_ops.training.resources import job_bytes, require_memory
 from disen_ops.training.trainer import Trainer, built
 
@@ -54,9 +55,9 @@ class Job:
     def started(self, request: Request, *, resume: bool, overwrite: bool) -> Iterator[None]:
         out = self.out
         if resume and out is None:
-            raise RunError("resuming needs the run's folder: --out")
+            raise RunError("resuming needs the run's folder: ", Option("out"))
         if overwrite and out is None:
-            raise RunError("--overwrite needs a folder: --out")
+            raise RunError(Option("overwrite", True), " needs a folder: ", Option("out"))
         if out and self.is_first:
             out.require_free(overwrite=overwrite or resume)
         runs = [each for each in (out.successor, out) if each.manifest()] if out else []
@@ -64,20 +65,14 @@ class Job:
             runs = [run for run in runs if run is not out or "metrics.json" not in run.manifest()]
         origin, stored = runs[0] if runs and resume else None, {}
         if origin:
-            with origin.opened() as run:
-                stored = read_description(run)
+            stored = origin.read(read_description)
         self.plan = plan = planned(request, {} if overwrite else stored)
         if stored and (why := difference(stored, plan)):
             if not overwrite:
                 raise RunError(f"cannot resume: {why}")
             origin, stored = None, {}
         if origin and runs[1:] and not overwrite:
-            with runs[1].opened() as run:
-                if difference(read_description(run), plan):
-                    raise RunError(
-                        f"{origin.path} is an unfinished replacement for this run; finish it with"
-                        " both --overwrite and --resume, or else delete it"
-                    )
+            _require_extension(origin, runs[1].snapshot(), plan)
         require_memory(job_bytes(plan.model, plan.config, plan.data), self.device)
 
         with contextlib.ExitStack() as stack:
@@ -100,26 +95,27 @@ class Job:
                 present, is_own = out.manifest(), origin is out
                 in_place = not present or (is_own and "metrics.json" not in present)
                 self.folder = out if in_place else out.successor
-                if not in_place:
-                    stack.callback(_remove_if_empty, self.folder)
-                    stack.enter_context(self.folder.locked())
                 self.folder.stage_setting(plan.description, plan.data)
             yield
 
     def _choose_backends(self, stack: contextlib.ExitStack, recorded: dict[str, Any]) -> None:
+        """A choice holds on every device, so only those are forced that would now be others."""
+        present = backends.choices(self.device)
+        then = recorded.get(self.device.type, {})
+        changed = {op: backend for op, backend in then.items() if present.get(op) != backend}
         try:
-            stack.enter_context(backends.using(recorded.get(self.device.type, {}), self.device))
+            stack.enter_context(backends.using(changed, self.device))
         except ValueError as error:
             warnings.warn(f"the run goes on with other bits; {error}", RuntimeWarning, stacklevel=1)
         self.plan.description["backends"] = {self.device.type: backends.choices(self.device)}
 
     def _restore(self, origin: RunFolder, stored: dict[str, Any]) -> None:
         trainer, epochs = self.trainer, self.plan.config.epochs
-        with origin.opened() as run:
-            if run.has(CHECKPOINT):
-                trainer.restore(*read_tensors(run, CHECKPOINT))
-            elif run.has("model.safetensors") and read_tensors(run, "model.safetensors")[1]:
-                raise RunError(f"{run.path} has a trained model but no checkpoint to continue from")
+        run = origin.snapshot()
+        if run.has(CHECKPOINT):
+            trainer.restore(*read_tensors(run, CHECKPOINT))
+        elif run.has("model.safetensors") and read_tensors(run, "model.safetensors")[1]:
+            raise RunError(f"{run.path} has a trained model but no checkpoint to continue from")
         if (done := len(trainer.history)) > epochs:
             raise RunError(f"{origin.path} has already trained {done} epochs")
         if done < epochs != stored["config"]["epochs"] and trainer.is_stuck:
@@ -172,9 +168,16 @@ class Job:
         if self.folder and self.out:
             self.folder.commit()
             if self.folder is not self.out:
-                self.out.adopt(self.folder.path)
+                self.out.adopt_successor()
 
 
-def _remove_if_empty(folder: RunFolder) -> None:
-    with contextlib.suppress(OSError):
-        folder.path.rmdir()
+def _require_extension(successor: RunFolder, run: Snapshot, plan: Plan) -> None:
+    """A successor takes the run's place unasked only if that loses nothing, such as an update."""
+    if difference(read_description(run), plan) or not run.has(CHECKPOINT):
+        raise RunError(
+            f"{successor.path} is an unfinished replacement for this run; finish it with both ",
+            Option("overwrite", True),
+            " and ",
+            Option("resume", True),
+            ", or else delete it",
+        )

@@ -1,82 +1,204 @@
-"""Reports and exports. Those inside a run's folder are listed there, so that they can be renewed
-without asking and go when the model does; no other file is replaced unasked."""
+"""Reports and exports. Each records which model it is of, and its own checksum.
+
+So one inside a run's folder can be renewed without asking, unless someone has edited it. No other
+file is replaced unasked, and none is ever deleted.
+"""
 
 import contextlib
+import hashlib
 import json
-from collections.abc import Mapping
+import re
+import warnings
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any, Protocol
 
 from disen_ops.common import files
-from disen_ops.common.errors import RunError
+from disen_ops.common.errors import Notice, Option, RunError
 from disen_ops.runs import migrations
-from disen_ops.runs.store import Store
+from disen_ops.runs.run_folder import Record, RunFolder
+from disen_ops.runs.store import MANIFEST
 
-_LEDGER = ".run-outputs.json"
-Ledger = dict[str, dict[str, str | None]]
-"""For each path within the folder: its contents' checksums, each with that of its model."""
-
-
-def _model(run: Path) -> str | None:
-    return Store(run).manifest().get("model.safetensors")
+ABOUT = "about.json"
+_SEAL = re.compile(rb"<!-- disen_ops model (?P<model>\w+) checksum (?P<checksum>\w+) -->\n")
 
 
-def _ledger(run: Path) -> Ledger:
-    ledger: Ledger = {}
-    with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
-        ledger = {
-            name: dict(sums) for name, sums in json.loads((run / _LEDGER).read_bytes()).items()
-        }
-    for path in migrations.implied_outputs(run):
-        ledger.setdefault(str(path.relative_to(run)), {files.checksum(path): None})
-    return {n: s for n, s in ledger.items() if (run / n).resolve().is_relative_to(run.resolve())}
+class Run(Protocol):
+    """What the outputs are made from: a `Recommender`."""
+
+    path: Path | None
+    history: list[Record]
+    metrics: dict[str, Any]
 
 
-def _record(run: Path, ledger: Ledger) -> None:
-    if not ledger:
-        return (run / _LEDGER).unlink(missing_ok=True)
-    with files.replacing(run / _LEDGER) as temporary:
-        temporary.write_text(json.dumps(ledger))
+def write_report(run: Run, path: Path, page: str, *, overwrite: bool) -> None:
+    """Writes an HTML page, with a last line that seals it."""
+    _require_replaceable(run, path, is_intact=_is_intact_report(path), overwrite=overwrite)
+    seal = f"<!-- disen_ops model {_model(run)} checksum {_digest([path.name, page])} -->\n"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with files.replacing(path) as temporary:
+        files.text(page + seal)(temporary)
 
 
-def write(outputs: Mapping[Path, files.Writer], run: Path | None, *, overwrite: bool) -> None:
-    """Writes all the files in full before any takes its place."""
-    ledger, home = ({}, None) if run is None else (_ledger(run), run.resolve())
-    names = {
-        path: str(path.resolve().relative_to(home))
-        for path in outputs
-        if home and path.resolve().is_relative_to(home)
-    }
-    for path in filter(Path.exists, outputs):
-        if path.name in (*migrations.FILES, "checksums.json") and Store(path.parent).manifest():
-            raise RunError(f"{path} is part of a run; choose another name")
-        if not overwrite and files.checksum(path) not in ledger.get(names.get(path, ""), ()):
-            raise RunError(f"{path} exists; replace it with --overwrite, or choose another place")
+def write_export(
+    run: Run,
+    folder: Path,
+    writers: Mapping[str, files.Writer],
+    facts: Mapping[str, Any],
+    *,
+    overwrite: bool,
+) -> list[Path]:
+    """Writes files by name, all in full before any takes its place, and then gives their paths.
+
+    `about.json` gets the `facts`, the model, and the checksums: of this model's files under
+    `files`, and under `earlier_files` of those that an earlier model left in the folder.
+    """
+    before = _about_to_renew(folder, overwrite=overwrite)
+    current, earlier = {}, {}
+    for name, checksum in _intact_files(folder, before).items():
+        is_current = before["model"] == _model(run) and before["files"].get(name) == checksum
+        (current if is_current else earlier)[name] = checksum
+    for name in writers:
+        is_intact = name in current or name in earlier
+        _require_replaceable(run, folder / name, is_intact=is_intact, overwrite=overwrite)
+
+    about = {**facts, "model": _model(run), "files": current}
+    folder.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
-        for path, writer in outputs.items():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            writer(temporary := stack.enter_context(files.replacing(path)))
-            if run and path in names:
-                ledger.setdefault(names[path], {})[files.checksum(temporary)] = _model(run)
-        if run and names:
-            _record(run, ledger)
+        for name, write in writers.items():
+            write(temporary := stack.enter_context(files.replacing(folder / name)))
+            if name in current:
+                earlier[name] = current[name]
+            current[name] = files.checksum(temporary)
+        # A stop from here on leaves old files beside new ones, so for a moment both are listed.
+        _write_about(folder, about | {"earlier_files": earlier})
+    remaining = {name: checksum for name, checksum in earlier.items() if name not in writers}
+    _write_about(folder, about | {"earlier_files": remaining})
+    return [folder / name for name in writers]
 
 
-def remember(run: Path) -> None:
-    """Call it before a run's files change: an old format's outputs are known by them."""
-    if migrations.implied_outputs(run):
-        _record(run, _ledger(run))
+def out_of_date(run: Run) -> list[Path]:
+    """What is of an earlier model, in the run's folder and its subfolders one level down."""
+    if run.path is None:
+        return []
+    folder, model = RunFolder(run.path), _model(run)
+    found = {folder.successor.path} if folder.successor.manifest() else set()
+    for report in _near(run.path, "*.html"):
+        if (seal := _SEAL.search(report.read_bytes())) and seal["model"].decode() != model:
+            found.add(report)
+    for path in _near(run.path, ABOUT):
+        if about := _read_about(path):
+            names = [*about["earlier_files"], *(about["files"] if about["model"] != model else ())]
+            found.update(filter(Path.exists, map(path.with_name, names)))
+    for path, made_from in _unsealed(run.path).items():
+        if made_from != folder.manifest().get("model.safetensors"):
+            found.add(path)
+    return sorted(found)
 
 
-def remove_stale(run: Path) -> None:
-    """Removes what was made from another model, unless it has been edited since."""
-    ledger, model, kept = _ledger(run), _model(run), {}
-    for name, sums in ledger.items():
-        if (path := run / name).is_file() and (found := files.checksum(path)) in sums:
-            if sums[found] == model:
-                kept[name] = {found: model}
-                continue
-            path.unlink()
-        if path.parent != run and path.parent.is_dir() and not any(path.parent.iterdir()):
-            path.parent.rmdir()
-    if kept != ledger:
-        _record(run, kept)
+def warn_of_out_of_date(run: Run) -> None:
+    """For the end of a call that has written a new model into its folder."""
+    if paths := out_of_date(run):
+        names = ", ".join(map(str, paths))
+        warnings.warn(Notice(f"these are kept, but are now out of date: {names}"), stacklevel=3)
+
+
+def _digest(content: object) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
+
+
+def _model(run: Run) -> str:
+    """A name for the model, which changes with each epoch and each update."""
+    return _digest([run.history, run.metrics])
+
+
+def _near(folder: Path, pattern: str) -> Iterable[Path]:
+    return filter(Path.is_file, [*folder.glob(pattern), *folder.glob(f"*/{pattern}")])
+
+
+def _require_replaceable(run: Run, path: Path, *, is_intact: bool, overwrite: bool) -> None:
+    if not path.exists():
+        return
+    if path.name in (*migrations.FILES, MANIFEST) and RunFolder(path.parent).manifest():
+        raise RunError(f"{path} is part of a run; choose another name")
+    if overwrite:
+        return
+    home = run.path and run.path.resolve()
+    is_inside = home and path.resolve().is_relative_to(home)
+    if not (home and is_inside and (is_intact or path.resolve() in _unsealed(home))):
+        raise _exists(path)
+
+
+def _exists(path: Path) -> RunError:
+    overwrite = Option("overwrite", True)
+    return RunError(f"{path} exists; replace it with ", overwrite, ", or choose another place")
+
+
+def _is_intact_report(path: Path) -> bool:
+    content = path.read_bytes() if path.is_file() else b""
+    if not (seal := _SEAL.search(content)) or seal.end() != len(content):
+        return False
+    page = content[: seal.start()].decode(errors="replace")
+    return seal["checksum"].decode() == _digest([path.name, page])
+
+
+def _read_about(path: Path) -> dict[str, Any]:
+    """Empty, unless an export wrote the file."""
+    with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
+        about = dict(json.loads(path.read_bytes()))
+        if about.keys() >= {"model", "files", "earlier_files", "checksum"}:
+            return about
+    return {}
+
+
+def _write_about(folder: Path, about: dict[str, Any]) -> None:
+    with files.replacing(folder / ABOUT) as temporary:
+        files.text(json.dumps(about | {"checksum": _digest(about)}, indent=2) + "\n")(temporary)
+
+
+def _about_to_renew(folder: Path, *, overwrite: bool) -> dict[str, Any]:
+    """A folder's present `about.json`, if that may be replaced."""
+    if not (path := folder / ABOUT).exists():
+        return {}
+    if not (about := _read_about(path)):
+        raise RunError(f"{path} is no export's, so it is never replaced; choose another folder")
+    if about.pop("checksum") == _digest(about):
+        return about
+    if not overwrite:
+        raise _exists(path)
+    return {}
+
+
+def _intact_files(folder: Path, about: dict[str, Any]) -> dict[str, str]:
+    """The checksums of the listed files that are still as an export wrote them."""
+    listed = [*about.get("files", {}).items(), *about.get("earlier_files", {}).items()]
+    present = {
+        name: files.checksum(folder / name) for name, _ in listed if (folder / name).exists()
+    }
+    return {name: checksum for name, checksum in listed if present.get(name) == checksum}
+
+
+def _unsealed(folder: Path) -> dict[Path, str | None]:
+    """Version 0.1 listed its outputs in the run's folder: the intact ones, each with its model."""
+    found = {}
+    with contextlib.suppress(FileNotFoundError, ValueError, TypeError, AttributeError):
+        for name, models in json.loads((folder / ".run-outputs.json").read_bytes()).items():
+            if (path := folder / name).is_file() and (checksum := files.checksum(path)) in models:
+                found[path] = models[checksum]
+    return found
+
+
+def write(outputs: Mapping[Path, files.Writer], path: Path | None, *, overwrite: bool) -> None:
+    """The earlier spelling of `write_report` and `write_export`."""
+    import tempfile
+    import types
+
+    run: Any = types.SimpleNamespace(path=path, history=[], metrics={})
+    first = next(iter(outputs))
+    if first.suffix in (".csv", ".npz"):
+        writers = {each.name: writer for each, writer in outputs.items()}
+        write_export(run, first.parent, writers, {}, overwrite=overwrite)
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        outputs[first](page := Path(scratch, "page"))
+        write_report(run, first, page.read_text("utf-8"), overwrite=overwrite)

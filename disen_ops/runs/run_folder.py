@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from disen_ops.common import files
-from disen_ops.common.errors import RunError
+from disen_ops.common.errors import Option, RunError
 from disen_ops.data.problem import Data, domains_of
 from disen_ops.models.embeddings import Embeddings
-from disen_ops.runs import migrations, outputs
+from disen_ops.runs import migrations
 from disen_ops.runs.store import MANIFEST, Snapshot, Store, reading
 from disen_ops.runs.stored_data import StoredData
 from disen_ops.scoring.contenders import Neighbours
@@ -41,30 +41,47 @@ def diagnostics(record: Record) -> dict[str, float]:
 class RunFolder(Store):
     @property
     def successor(self) -> "RunFolder":
-        """Where a run trains that is to replace or extend this one, until it has finished."""
+        """Where a run trains that is to replace or extend this one. This one's lock covers it."""
         return RunFolder(self.path / ".next-run")
 
     def require_free(self, *, overwrite: bool) -> None:
         if not overwrite and self.manifest():
             raise RunError(
-                f"{self.path} already has a run; continue it with --resume, replace it with"
-                " --overwrite, or choose another folder"
+                f"{self.path} already has a run; continue it with ",
+                Option("resume", True),
+                ", replace it with ",
+                Option("overwrite", True),
+                ", or choose another folder",
             )
         self.require_ours(migrations.FILES)
 
+    def _begin_writing(self) -> None:
+        super()._begin_writing()
+        self.successor.settle()
+        self._remove_empty_successor()
+
+    def _end_writing(self) -> None:
+        super()._end_writing()
+        Store._end_writing(self.successor)
+        self._remove_empty_successor()
+
+    def _remove_empty_successor(self) -> None:
+        if not self.successor.manifest():
+            shutil.rmtree(self.successor.path, ignore_errors=True)
+
+    def adopt_successor(self) -> None:
+        """Its files are copied, so that it stays whole until this run has them all."""
+        self.stage_copy(self.successor.snapshot())
+        self.commit()
+        (self.successor.path / MANIFEST).unlink()
+
     @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        with super().locked():
-            outputs.remember(self.path)
-            outputs.remove_stale(self.path)
-            yield
-            outputs.remove_stale(self.path)
+    def opened(self) -> Iterator[Snapshot]:
+        """The earlier spelling of `read` and `snapshot`."""
+        yield self.snapshot()
 
     def drop_successor(self) -> None:
-        if self.successor.path.exists():
-            with self.successor.locked():
-                (self.successor.path / MANIFEST).unlink(missing_ok=True)
-                shutil.rmtree(self.successor.path)
+        """No longer needed: an interrupted replacement is kept."""
 
     def stage_json(self, name: str, content: Any, indent: int | None = 2) -> None:
         self.stage(name, files.text(json.dumps(content, indent=indent) + "\n"))
@@ -85,7 +102,8 @@ class RunFolder(Store):
                 safetensors.torch.save_file(plain, path, {"history": json.dumps(history or [])})
             except safetensors.SafetensorError as error:
                 raise OSError(f"cannot write {self.path / name}: {error}") from None
-            path.chmod(mode)
+            with files.if_supported():
+                path.chmod(mode)
 
         self.stage(name, write)
 

@@ -24,7 +24,7 @@ from disen_ops.report import page
 
 DATA = planted_split("film", tastes(30, 3, 0), 30, 200, 3)
 NEW = planted_split("film", tastes(35, 3, 1), 36, 40, 3)
-CHANGES = {"os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.chmod"}
+CHANGES = {"os.rename", "os.remove", "os.rmdir", "os.chmod"}
 V1 = Path(__file__).with_name("stored_runs") / "v1_dccf"
 
 
@@ -58,6 +58,10 @@ def update(run):
     disen_ops.load(run).update(NEW, run, overwrite=True)
 
 
+def updated(run):
+    finished(run), update(run)
+
+
 # For each: what makes the folder, the command, and the command that continues it.
 COMMANDS = {
     "train": (Path.mkdir, fit, lambda run: fit(run, resume=True)),
@@ -70,6 +74,7 @@ COMMANDS = {
     "update": (finished, update, None),
     "update_elsewhere": (Path.mkdir, lambda run: other().update(NEW, run, overwrite=True), None),
     "export": (finished, lambda run: runs.export(run, file_format="npz"), None),
+    "export_again": (updated, runs.export, None),
     "report": (finished, runs.report, None),
 }
 
@@ -88,6 +93,16 @@ def listing(run):
     return sorted(str(p.relative_to(run)) for p in run.rglob("*") if p.suffix != ".partial")
 
 
+def changes_a_file(event, arguments):
+    if event == "open":
+        return arguments[2] & os.O_CREAT
+    if event == "os.mkdir":
+        return not os.path.lexists(arguments[0])
+    if event == "os.remove" and arguments[1] == -1:  # else its name is relative to some folder
+        return os.path.lexists(arguments[0])
+    return event in CHANGES
+
+
 def stopped(command, run, at, how):
     """Whether the command reached its operation number `at`. A full disk stays full."""
     if child := os.fork():
@@ -104,8 +119,7 @@ def stopped(command, run, at, how):
             raise OSError(errno.ENOSPC, "No space left on device")
 
     def audit(event, arguments):
-        writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
-        if writes or event in CHANGES:
+        if changes_a_file(event, arguments):
             operation(needs_space=event not in ("os.remove", "os.rmdir"))
 
     def half_saved(tensors, path, metadata, save=safetensors.torch.save_file):
@@ -149,7 +163,7 @@ def check(name, root):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     page.render = lambda run, _: f"<p>{run.metrics}"  # the charts take seconds, and write nothing
-    warnings.filterwarnings("ignore", "these events are the last")
+    warnings.filterwarnings("ignore", "these (events are the last|are kept)")
     other()
     for name in sys.argv[1:] or COMMANDS:
         with tempfile.TemporaryDirectory() as folder:

@@ -1,60 +1,44 @@
 """A run's folder is whole, options are applied or refused, and the host is left alone."""
 
+import contextlib
 import json
 import os
 import pickle
 import shutil
-import signal
+import sys
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
 import disen_ops
+from disen_ops import backends
 from disen_ops.common import limits, startup
 from disen_ops.common.errors import RunError
 from disen_ops.models import DCCFConfig
+from disen_ops.runs.job import Job
 from disen_ops.serving.results import Vectors
-from tests.processes import python, torchrun
+from tests.processes import needs_fork, python, torchrun, workers_of
+from tests.runs.folders import files, fit, interrupt
 from tests.samples import BOOKS, FILMS, assert_same_bits
 
 ROOT = Path(__file__).parents[2]
 
 
-def fit(*data, **settings):
-    return disen_ops.fit(*data or [FILMS], **{"dim": 8, "epochs": 2, "compare": False} | settings)
-
-
-def files(folder):
-    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
-
-
-def interrupt(record):
-    raise KeyboardInterrupt
-
-
-@pytest.fixture(scope="module")
-def original(tmp_path_factory):
-    fit(out=(folder := tmp_path_factory.mktemp("original")))
-    return folder
-
-
-@pytest.fixture
-def run(original, tmp_path):
-    return shutil.copytree(original, tmp_path / "run")
-
-
+@pytest.mark.long
+@needs_fork
 @pytest.mark.parametrize(
     "commands",
     [
         "train resume extend",
         "overwrite overwrite_version_1",
         "save save_in_place export report",
-        "update update_elsewhere",
+        "update update_elsewhere export_again",
     ],
 )
 def test_a_stop_at_any_file_operation_leaves_the_old_run_or_the_new(commands):
@@ -139,28 +123,6 @@ def test_a_run_can_be_loaded_while_it_trains(tmp_path):
         training.result()
 
 
-def test_reports_and_exports_go_with_their_model_and_others_files_stay(cli, run):
-    for command in ("report", "export") * 2:
-        assert cli(command, "run")[0] == 0
-    (run / "embeddings/items.csv").write_text("edited")
-    assert "items.csv exists; replace it with --overwrite" in cli("export", "run")[0]
-    fit(out=run, overwrite=True, seed=1)
-    assert [p.name for p in run.rglob("*") if p.suffix in (".csv", ".html")] == ["items.csv"]
-    (run / "report.html").write_text("mine")
-    assert "report.html exists" in cli("report", "run")[0]
-    assert "part of a run" in cli("report", "run", "--out", "run/run.json", "--overwrite")[0]
-    assert (run / "report.html").read_text() == "mine"
-
-
-def test_so_do_those_of_version_1(tmp_path):
-    run = shutil.copytree(ROOT / "tests/runs/stored_runs/v1_dccf", tmp_path / "run")
-    (run / "report.html").write_text("<p>Fingerprint fd3a3c0c86b12f55; seed 0")
-    (run / "embeddings").mkdir()
-    (run / "embeddings/users.csv").write_text("id,d0\n")
-    fit(out=run, overwrite=True)
-    assert [p.name for p in run.iterdir() if p.suffix in ("", ".html")] == []
-
-
 @pytest.mark.parametrize(
     ("error", "told"),
     [
@@ -214,6 +176,7 @@ def test_errors_name_keywords_in_python_and_flags_in_commands(cli, run):
     ],
     ids=["nested version 2", "version 1"],
 )
+@pytest.mark.skipif(sys.platform != "linux", reason="cgroups are Linux's")
 def test_a_container_s_limits_are_seen(tmp_path, monkeypatch, membership, settings):
     for name, value in (settings | {"membership": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -243,6 +206,14 @@ def test_a_replacement_never_resumes_from_the_run_that_it_replaces(run):
     epochs = []
     fit(out=run, overwrite=True, resume=True, epochs=1, callback=epochs.append)
     assert len(epochs) == len(disen_ops.load(run).history) == 1
+
+
+def test_resuming_on_a_gpu_leaves_the_cpu_its_kernels():
+    job, on_cpu = Job(None, torch.device("cuda"), shared=False), backends.choices("cpu")
+    job.plan = mock.Mock(description={})
+    with contextlib.ExitStack() as stack:
+        job._choose_backends(stack, {"cuda": backends.choices("cuda")})
+        assert backends.choices("cpu") == on_cpu
 
 
 def test_resuming_keeps_the_preset_s_choices_and_the_ending(tmp_path):
@@ -305,15 +276,16 @@ def test_ids_of_any_type_find_their_users():
     assert "popularity" not in run.recommend(["3", "7"]).sources
 
 
+@pytest.mark.long
 def test_the_library_leaves_its_host_alone(tmp_path):
     FILMS.to_csv(tmp_path / "films.csv", index=False)
     code = """
-import ctypes, os, random, signal, sys, numpy, torch
+import ctypes, os, random, signal, sys, numpy, psutil, torch
 def state():
     signals = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
     randoms = torch.get_rng_state().tolist(), str(numpy.random.get_state()), random.getstate()
     threads = {name: value for name, value in os.environ.items() if "OMP" in name}
-    cores = os.sched_getaffinity(0), torch.get_num_threads()
+    cores = psutil.Process().as_dict().get("cpu_affinity"), torch.get_num_threads()
     return signals, randoms, threads, cores, sys.excepthook
 def audit(event, arguments):
     if event == "ctypes.dlsym" and arguments[1] == "mallopt":
@@ -342,14 +314,14 @@ def test_jsonl_keeps_ids_exact(cli, run):
     assert [json.loads(line)["user"] for line in out.splitlines()] == ["=1+1"] * 10
 
 
+@pytest.mark.long
 def test_torchrun_s_restart_continues_the_run(run, tmp_path, monkeypatch):
     FILMS.to_csv(data := tmp_path / "films.csv", index=False)
     monkeypatch.setenv("PET_MAX_RESTARTS", "1")
     settings = ["--set=dim=8", "--set=patience=0", "--epochs=12", "--no-compare", "--overwrite"]
     job = torchrun(2, "disen_ops", "train", "dccf", data, "--out", run, *settings)
     assert any(line.startswith("epoch   2") for line in job.stdout)
-    children = Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()
-    os.kill(int(children[-1]), signal.SIGKILL)
+    workers_of(job)[-1].kill()
     output = job.communicate(timeout=120)[0]
     assert (job.returncode, "epoch   1 " in output, "rank 0 stopped" in output) == (0, False, True)
     assert len(disen_ops.load(run).history) == 12
