@@ -101,16 +101,11 @@ def cold_start_split(a: Split, b: Split, *, seed: int, cold_share: float = 0.2) 
         train, valid, test = (
             subset(graph, keep) for keep in (~is_cold, is_cold & ~is_test, is_test)
         )
-        return Split(
-            domain.name,
-            train,
-            valid,
-            test,
-            domain.user_ids,
-            domain.item_ids,
-            domain.protocol
-            | protocol
-            | ({"notes": [*domain.protocol.get("notes", []), *notes]} if side and notes else {}),
+        told = domain.protocol | protocol
+        if side and notes:
+            told["notes"] = [*told.get("notes", []), *notes]
+        return dataclasses.replace(
+            domain, train=train, valid=valid, test=test, protocol=told, mask_valid=False
         )
 
     return CrossSplit((held_out(0, a), held_out(1, b)), shared)

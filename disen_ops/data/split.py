@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from disen_ops.common.errors import DataError as DataError
+from disen_ops.data.ids import numbered as numbered
+from disen_ops.data.pairs import Pairs
 from disen_ops.graph import Graph
 
 PARTS = ("train", "valid", "test")
@@ -44,6 +46,8 @@ class Split:
     """How the parts were read and made."""
     mask_valid: bool = False
     """Whether a test ranking skips validation items too. Published splits skip only training's."""
+    rejected: Pairs = dataclasses.field(default_factory=Pairs)
+    """What users disliked, or rated too low to count. It is never learned, and never offered."""
 
     def __post_init__(self) -> None:
         if self.train.num_edges == 0:
@@ -138,7 +142,8 @@ class CrossSplit:
             )
 
         train, valid, test = (moved(target.part(part)) for part in PARTS)
-        return Split(target.name, train, valid, test, source.user_ids, target.item_ids)
+        ids = source.user_ids, target.item_ids
+        return Split(target.name, train, valid, test, *ids, rejected=target.rejected)
 
     def summary(self) -> dict[str, Any]:
         domains = [domain.summary() for domain in self.domains]
@@ -150,8 +155,3 @@ class CrossSplit:
             "overlapping_training_users": len(self.overlap()),
             "fingerprint": digest.hexdigest()[:16],
         }
-
-
-def numbered(count: int) -> list[str]:
-    """The ids of a data set that has only numbers."""
-    return list(map(str, range(count)))

@@ -8,6 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from disen_ops.data.pairs import Pairs
 from disen_ops.data.problem import Data, domains_of
 from disen_ops.data.split import PARTS, CrossSplit, Split
 from disen_ops.graph import Graph
@@ -25,18 +26,21 @@ class StoredData:
     @classmethod
     def of(cls, data: Data) -> Self:
         tensors = {"shared": data.shared} if isinstance(data, CrossSplit) else {}
-        for side, domain in enumerate(domains := domains_of(data)):
+        listed = []
+        for side, domain in enumerate(domains_of(data)):
             for part, graph in zip(PARTS, map(domain.part, PARTS), strict=True):
                 tensors[f"{side}/{part}/degrees"] = graph.degrees()
                 tensors[f"{side}/{part}/items"] = graph.cols
                 if (graph.weight != 1).any():
                     tensors[f"{side}/{part}/weights"] = graph.weight
-        fields = "name", "protocol", "mask_valid"
-        listed = [
-            {name: getattr(d, name) for name in fields}
-            | {"user_ids": list(d.user_ids), "item_ids": list(d.item_ids)}
-            for d in domains
-        ]
+            fields = {name: getattr(domain, name) for name in ("name", "protocol", "mask_valid")}
+            fields |= _ids_of(domain)
+            if domain.rejected:
+                fields["rejected"] = _ids_of(domain.rejected)
+                # Two domains may hold the same tensors, which safetensors refuses to save.
+                tensors[f"{side}/rejected/users"] = domain.rejected.users.clone()
+                tensors[f"{side}/rejected/items"] = domain.rejected.items.clone()
+            listed.append(fields)
         return cls(json.dumps(listed) + "\n", tensors)
 
     def built(self) -> Data:
@@ -49,6 +53,13 @@ class StoredData:
                     users = torch.repeat_interleave(degrees.int())
                     weights = tensors.get(f"{side}/{part}/weights")
                     fields[part] = Graph.from_edges(users, items, shape, weights)
+                if "rejected" in fields:
+                    pairs = {n: tensors[f"{side}/rejected/{n}"] for n in ("users", "items")}
+                    fields["rejected"] = Pairs(**fields["rejected"], **pairs)
                 domains.append(Split(**fields))
             first, *others = domains
             return CrossSplit((first, others[0]), tensors["shared"]) if others else first
+
+
+def _ids_of(holder: Split | Pairs) -> dict[str, list[str]]:
+    return {"user_ids": list(holder.user_ids), "item_ids": list(holder.item_ids)}

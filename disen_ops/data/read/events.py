@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from disen_ops.common.errors import DataError
+from disen_ops.data.ids import numbered
 from disen_ops.data.options import DataOptions
 from disen_ops.data.read import values
 from disen_ops.data.read.numbering import Coded, Mask
 from disen_ops.data.read.rows import HEAD, MEASURES, Rows, mapped
 from disen_ops.data.read.values import Floats
-from disen_ops.data.split import numbered
 
 MAX_SPARSE_IDS = 2_000_000
 """Ids that number the rows of the embedding tables must be below this or the edge count."""

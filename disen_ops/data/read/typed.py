@@ -16,7 +16,7 @@ import pyarrow.compute as pc  # type: ignore[import-untyped]
 import pyarrow.json  # type: ignore[import-untyped]
 
 from disen_ops.common.errors import DataError
-from disen_ops.data.ids import spelled
+from disen_ops.data.ids import as_texts
 from disen_ops.data.options import DataOptions
 from disen_ops.data.read.columns import Columns, find_columns
 from disen_ops.data.read.rows import HEAD, MEASURES, Rows, mapped
@@ -149,7 +149,7 @@ def _found(
 ) -> tuple[Rows, Columns]:
     def sample(place: int) -> list[str]:
         values = column(place)
-        return spelled(getattr(values, "iloc", values)[:HEAD])
+        return as_texts(getattr(values, "iloc", values)[:HEAD])
 
     columns = find_columns(list(map(str, names)), sample, options, where)
     return Rows(where, columns.names, is_time_sure=columns.is_time_sure), columns
@@ -229,7 +229,7 @@ def _flat_objects(values: Any, role: str, where: str) -> tuple[Any, Any]:
         return _converted(pa.array(cells), role, where), None
     floats = [value for value in cells if isinstance(value, float | np.floating)]
     _converted(pa.array(floats, pa.float64()), role, where)
-    texts = zip(spelled(cells), cells, strict=True)
+    texts = zip(as_texts(cells), cells, strict=True)
     return pa.array([None if v is None or v != v else text for text, v in texts], pa.string()), None
 
 
@@ -258,4 +258,4 @@ def _converted(array: pa.Array, role: str, where: str) -> pa.Array:
     if isinstance(array, pa.ExtensionArray):
         return _flat_objects(array.to_pylist(), role, where)[0]
     coded = array.dictionary_encode()
-    return pa.array(spelled(coded.dictionary), pa.large_string()).take(coded.indices)
+    return pa.array(as_texts(coded.dictionary), pa.large_string()).take(coded.indices)
