@@ -1,93 +1,84 @@
-"""Supplies `torch_sparse` and `torch_scatter`.
+"""Supplies `torch_sparse` and `torch_scatter` to a script that could not run without them.
 
-A real package that loads is kept, with its products on our kernels, so that all its other calls
-still work. Otherwise the stand-in takes its name.
+A real package that loads is kept. So is the failure of an import that the script is ready for.
 """
 
+import ast
 import contextlib
 import importlib.abc
 import importlib.util
+import linecache
 import sys
 from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from pathlib import Path
+from types import FrameType, ModuleType
 from typing import Any
 
-from torch import Tensor
-
 from disen_ops.compat import torch_scatter, torch_sparse
-from disen_ops.compat.patches import Patches
-from disen_ops.compat.structure import structure_of
-from disen_ops.compat.torch_calls import suits_kernel
+
+FOR_WORKERS = str(Path(__file__).with_name("workers"))
 
 _STAND_INS = {
-    "torch_sparse": (torch_sparse, ("matmul", "tensor")),
+    "torch_sparse": (torch_sparse, ("matmul", "storage", "tensor")),
     "torch_scatter": (torch_scatter, ("composite", "scatter", "utils")),
 }
 _PYG_PROBE = "torch_geometric.typing"
 """PyG takes a package that it can import there to be whole, so it must not see a stand-in."""
 
 
-def _spmm(index: Tensor, value: Tensor, m: int, n: int, matrix: Tensor) -> Tensor | None:
-    if not suits_kernel(value, matrix) or matrix.dim() < 2 or value.shape != index.shape[1:]:
-        return None
-    return structure_of(index[0], index[1], (int(m), int(n))).multiply(value, matrix)
+@contextlib.contextmanager
+def supplying() -> Iterator[None]:
+    supplier = Supplier()
+    sys.meta_path.insert(0, supplier)
+    try:
+        yield
+    finally:
+        sys.meta_path.remove(supplier)
+        _withdraw()
 
 
-def _matmul(src: Any, other: Any, reduce: str = "sum") -> Tensor | None:
-    offsets, cols, value = src.csr()
-    values = () if value is None else (value,)
-    if reduce not in ("sum", "add") or not suits_kernel(other, *values) or other.dim() < 2:
-        return None
-    return structure_of(offsets, cols, src.sparse_sizes(), compressed=True).multiply(value, other)
+def take_over(name: str) -> None:
+    """Starts to supply for good, from inside the import of a module of `FOR_WORKERS`."""
+    sys.path.remove(FOR_WORKERS)
+    supplier = Supplier()
+    sys.meta_path.insert(0, supplier)
+    supplier.exec_module(sys.modules[name])
 
 
 class Supplier(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Acts when the script imports a package, as a real one takes a while to load."""
 
-    def __init__(self, patches: Patches) -> None:
-        self._patches = patches
-        self._passing: set[str] = set()
-        self._supplied: set[str] = set()
-        for name in _STAND_INS:
-            if sys.modules.get(name) is not None:
-                self._divert_real(name)
-        sys.meta_path.insert(0, self)
-        patches.callback(sys.meta_path.remove, self)
-        patches.callback(self._withdraw)
+    _passing: set[str] = set()  # noqa: RUF012 (a fork server's workers have two suppliers)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name in self._passing or name not in (*_STAND_INS, _PYG_PROBE):
             return None
-        return ModuleSpec(name, self)
+        # A script that only asks whether the package exists gets the true answer.
+        is_question = sys._getframe(2).f_code is importlib.util.find_spec.__code__
+        return None if is_question else ModuleSpec(name, self)
 
     def exec_module(self, module: ModuleType) -> None:
         """An import gives whatever is left in `sys.modules`, so this placeholder is dropped."""
         name = module.__name__
         del sys.modules[name]
-        if name == _PYG_PROBE:
-            with self._hiding_stand_ins():
-                self._import_real(name)
-            return
+        hidden = _withdraw() if name == _PYG_PROBE else {}
         try:
             self._import_real(name)
-        except (ImportError, OSError, RuntimeError):  # missing, or built for another torch
-            if _PYG_PROBE in self._passing:
+        except (ImportError, OSError, RuntimeError) as error:  # missing, or for another torch
+            if name == _PYG_PROBE or _PYG_PROBE in self._passing or _has_fallback(error):
                 raise
             stand_in, parts = _STAND_INS[name]
             names = name, *(f"{name}.{part}" for part in parts)
             sys.modules.update(dict.fromkeys(names, stand_in))
-            self._supplied.update(names)
-        else:
-            self._divert_real(name)
+        finally:
+            sys.modules.update(hidden)
 
     def _import_real(self, name: str) -> None:
         self._passing.add(name)
         try:
             spec = importlib.util.find_spec(name)
-            if (
-                spec is None or spec.loader is None or spec.origin is None
-            ):  # or just a folder of that name
+            if spec is None or spec.loader is None or spec.origin is None:  # or a mere folder
                 raise ModuleNotFoundError(f"No module named {name!r}", name=name)
             sys.modules[name] = module = importlib.util.module_from_spec(spec)
             spec.loader.exec_module(module)
@@ -97,25 +88,44 @@ class Supplier(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         finally:
             self._passing.discard(name)
 
-    def _withdraw(self) -> dict[str, ModuleType]:
-        return {name: sys.modules.pop(name) for name in self._supplied if name in sys.modules}
 
-    @contextlib.contextmanager
-    def _hiding_stand_ins(self) -> Iterator[None]:
-        hidden = self._withdraw()
-        try:
-            yield
-        finally:
-            sys.modules.update(hidden)
+def _withdraw() -> dict[str, ModuleType]:
+    """Takes the stand-ins out from under the real packages' names."""
+    supplied = [
+        name
+        for name, module in sys.modules.copy().items()
+        if name.partition(".")[0] in _STAND_INS and module in (torch_sparse, torch_scatter)
+    ]
+    return {name: sys.modules.pop(name) for name in supplied}
 
-    def _divert_real(self, name: str) -> None:
-        real, divert = sys.modules[name], self._patches.divert
-        if real is _STAND_INS[name][0]:
-            return
-        if name == "torch_sparse":
-            divert(real, "spmm", _spmm, "torch_sparse.spmm")
-            for method in ("matmul", "__matmul__"):
-                divert(real.SparseTensor, method, _matmul, "SparseTensor.matmul")
-            return
-        for owner in (real, sys.modules[f"{name}.scatter"]):  # whose other sums and means call it
-            divert(owner, "scatter_sum", torch_scatter.sum_of_rows, "torch_scatter.scatter_sum")
+
+def _has_fallback(error: Exception) -> bool:
+    """Whether the import in progress, or one that led to it, would catch this error and go on."""
+    caught_as = {kind.__name__ for kind in type(error).__mro__}
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if not str(frame.f_globals.get("__name__")).startswith(("importlib", "_frozen", __name__)):
+            if any(_goes_on(handler, caught_as) for handler in _handlers_at(frame)):
+                return True
+            if frame.f_code.co_name != "<module>":  # a `try` around a whole program is no fallback
+                return False
+        frame = frame.f_back
+    return False
+
+
+def _handlers_at(frame: FrameType) -> Iterator[ast.ExceptHandler]:
+    source = "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))
+    with contextlib.suppress(SyntaxError):  # a notebook's cell may hold more than Python
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Try):
+                lines = range(node.body[0].lineno, (node.body[-1].end_lineno or 0) + 1)
+                yield from node.handlers if frame.f_lineno in lines else ()
+
+
+def _goes_on(handler: ast.ExceptHandler, caught_as: set[str]) -> bool:
+    if handler.type is not None:
+        names = {node.id for node in ast.walk(handler.type) if isinstance(node, ast.Name)}
+        if not names & caught_as:
+            return False
+    last = ast.unparse(handler.body[-1])
+    return not last.startswith(("raise", "exit(", "quit(", "sys.exit("))

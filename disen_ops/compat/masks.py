@@ -1,32 +1,32 @@
 """`edges[:, keep]` with no branch an edge. Under a random mask, torch mispredicts half of its."""
 
-import warnings
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from disen_ops.compat.patches import Patches
-from disen_ops.compat.report import count
+from disen_ops.compat.setting import is_dense
 
 LEAST_LENGTH = 10_000
 
 
-def speed_up_masks(patches: Patches) -> None:
-    """Replaces the CPU kernel of `nonzero`, which indexing calls. A patched `__getitem__` would
-    make every tensor a sequence in Python's eyes."""
-    original = torch.library.get_kernel("aten::nonzero", "CPU")
+def is_long_mask(index: Any) -> bool:
+    """Whether `index` ends in a long boolean tensor."""
+    mask = index[-1] if type(index) is tuple and index else index
+    return type(mask) is Tensor and mask.dtype is torch.bool and mask.numel() >= LEAST_LENGTH
 
-    def nonzero(keys: Any, mask: Tensor) -> Any:
-        if mask.dtype != torch.bool or mask.dim() != 1 or len(mask) < LEAST_LENGTH:
-            return original.call_boxed(keys, mask)
-        count("indexing by a mask")
-        places = np.flatnonzero(np.from_dlpack(mask))  # `numpy()` would forbid resizing the mask
-        return torch.from_numpy(places)[:, None].clone()
 
-    library = torch.library.Library("aten", "IMPL")
-    patches.callback(library._destroy)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        library.impl("nonzero", nonzero, "CPU", with_keyset=True)
+def masked(values: Any, index: Any) -> Tensor | None:
+    """`values[mask]` or `values[:, mask]` on a CPU, for constant values."""
+    *before, mask = index if type(index) is tuple else (index,)
+    if not all(type(part) is slice and part == slice(None) for part in before):
+        return None
+    if not (is_dense(values, values.dtype) and is_dense(mask, torch.bool)) or values.requires_grad:
+        return None
+    axis = len(before)
+    if not (values.is_cpu and mask.is_cpu) or values.shape[axis : axis + 1] != mask.shape:
+        return None
+    places = np.flatnonzero(np.from_dlpack(mask))  # `numpy()` would forbid resizing the mask
+    out: Tensor = values[(*before, torch.from_numpy(places))]
+    return out

@@ -3,6 +3,8 @@
 Each function returns None for a call whose result or gradients it could not reproduce.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,10 +12,12 @@ from torch import Tensor
 
 from disen_ops.backends import choice
 from disen_ops.compat.product import product
+from disen_ops.compat.setting import Rule
 from disen_ops.compat.structure import Structure, structure_of
 from disen_ops.functional import add_at
 from disen_ops.graph import Graph
 from disen_ops.graph.csr import edge_rows
+from disen_ops.ops.edges import edge_dot
 from disen_ops.ops.registry import wants_grad
 
 _FROM_VALUES = ("SparseCooTensorWithDimsAndTensorsBackward", "SparseCompressedTensorBackward")
@@ -30,23 +34,35 @@ def is_sparse(value: object) -> bool:
     return isinstance(value, Tensor) and value.layout is not torch.strided
 
 
-def sparse_mm(a: Any, b: Any) -> Tensor | None:
+def concerns(func: Any, args: tuple[Any, ...]) -> bool:
+    """Whether a call of one of `RULES` has sparse work to do."""
+    if func is Tensor.coalesce:
+        return args[0].layout is torch.sparse_coo and not args[0].is_coalesced()
+    return any(map(is_sparse, args))
+
+
+def sparse_mm(a: Any, b: Any, /) -> Tensor | None:
     """`torch.sparse.mm`, whose gradient for `a` lies on its pattern."""
     return _multiply(a, b) if _fits(a, b) else None
 
 
-def mm(a: Any, b: Any) -> Tensor | None:
+def mm(a: Any, b: Any, /) -> Tensor | None:
     """`torch.mm` and `torch.spmm`, with the sparse matrix on either side."""
-    matrix, x = (a, b) if is_sparse(a) else (b, a)
-    if not _fits(matrix, x) or (wants_grad(matrix) and not _ends_in_values(matrix.grad_fn)):
+    is_left = is_sparse(a)
+    matrix, x = (a, b) if is_left else (b, a)
+    if not _fits(matrix, x):
         return None
-    if matrix is a:
-        return _multiply(a, b)
-    out = _multiply(b, a.T, transposed=True)
-    return None if out is None else out.T.contiguous()
+    x = x if is_left else x.T
+    if not wants_grad(matrix):
+        out = _multiply(matrix, x, transposed=not is_left)
+    elif matrix.is_sparse and _ends_in_values(matrix.grad_fn):
+        out = _multiply_learned(matrix, x, transposed=not is_left)
+    else:
+        return None
+    return out if out is None or is_left else out.T.contiguous()
 
 
-def matmul(a: Any, b: Any) -> Tensor | None:
+def matmul(a: Any, b: Any, /) -> Tensor | None:
     """`mm`, and a sparse matrix times a vector."""
     if type(b) is not Tensor or is_sparse(b) or b.dim() != 1:
         return mm(a, b)
@@ -75,6 +91,36 @@ def sparse_sum(input: Any, dim: Any = None) -> Tensor | None:
     return torch.sparse_coo_tensor(
         filled, sums, graph.shape[:1], is_coalesced=True, check_invariants=False
     )
+
+
+RULES: dict[Any, tuple[str, Rule]] = {
+    torch.sparse.mm: ("torch.sparse.mm", sparse_mm),
+    **dict.fromkeys((torch.mm, torch.spmm, Tensor.mm), ("torch.mm", mm)),
+    **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), ("sparse @ dense", matmul)),
+    torch._sparse_sum: ("torch.sparse.sum", sparse_sum),
+    Tensor.coalesce: ("coalesce", coalesce),
+}
+
+
+class SparseGradients:
+    """`mm` gives a sparse matrix a dense gradient. Its values need only the part on its pattern."""
+
+    are_read = False
+    """Whether the script has ever put a hook on a sparse tensor, or the like."""
+    pattern_suffices = False
+    """Whether the backward pass in progress is known to show nobody the rest."""
+
+
+@contextlib.contextmanager
+def backward_pass(inputs: Any) -> Iterator[None]:
+    """Surrounds a pass that is asked for the gradients of `inputs`, or with None of all leaves."""
+    inputs = inputs if isinstance(inputs, tuple | list) else [] if inputs is None else [inputs]
+    are_dense = all(isinstance(each, Tensor) and not is_sparse(each) for each in inputs)
+    SparseGradients.pattern_suffices = are_dense and not SparseGradients.are_read
+    try:
+        yield
+    finally:
+        SparseGradients.pattern_suffices = False
 
 
 def suits_kernel(*tensors: Any) -> bool:
@@ -151,11 +197,48 @@ def _multiply(matrix: Tensor, x: Tensor, transposed: bool = False) -> Tensor | N
         return product(graph.T if transposed else graph, x)
     if not matrix.is_sparse and not structure.is_in_order:  # no valid CSR: columns out of order
         return None
-    graph = structure.graph
     weight = _Weights.apply(matrix, values, structure)  # type: ignore[no-untyped-call]
+    return product(structure.graph, x, weight)
+
+
+def _multiply_learned(matrix: Tensor, x: Tensor, transposed: bool) -> Tensor | None:
+    if len(x) != matrix.shape[0 if transposed else 1] or (found := _looked_up(matrix)) is None:
+        return None
+    out: Tensor = _Mm.apply(matrix, x, found[0], transposed)  # type: ignore[no-untyped-call]
+    return out
+
+
+def _product_of(structure: Structure, weight: Tensor, x: Tensor, transposed: bool) -> Tensor:
+    graph = structure.graph
     if transposed:
-        graph, weight = graph.T, weight.index_select(0, graph.t_order)
+        return product(graph.T, x, weight.index_select(0, graph.t_order))
     return product(graph, x, weight)
+
+
+class _Mm(torch.autograd.Function):
+    """`torch.mm` of a COO matrix that needs a gradient, or of its transpose, and a dense one."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, matrix: Tensor, x: Tensor, structure: Structure, transposed: bool
+    ) -> Tensor:
+        ctx.structure, ctx.transposed = structure, transposed
+        ctx.save_for_backward(matrix, x)
+        return _product_of(structure, structure.merged(matrix._values()), x, transposed)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        structure, (matrix, x) = ctx.structure, ctx.saved_tensors
+        by_row, by_column = (x, grad) if ctx.transposed else (grad, x)
+        if torch.is_grad_enabled() or not SparseGradients.pattern_suffices:
+            grad_x = (matrix if ctx.transposed else matrix.t()) @ grad
+            return by_row @ by_column.T, grad_x, None, None
+        grad_x = None
+        if ctx.needs_input_grad[1]:
+            weight = structure.merged(matrix._values())
+            grad_x = _product_of(structure, weight, grad, not ctx.transposed)
+        on_pattern = edge_dot(structure.graph, by_row, by_column)
+        return _coo(structure.graph, on_pattern), grad_x, None, None
 
 
 class _Weights(torch.autograd.Function):

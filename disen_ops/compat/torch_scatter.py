@@ -1,5 +1,6 @@
 """The sums, means, extremes and softmaxes of `torch_scatter`. Anything else raises an error."""
 
+import sys
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from disen_ops.compat.report import count
 from disen_ops.compat.structure import structure_of
 from disen_ops.compat.torch_calls import suits_kernel
-from disen_ops.compat.torch_sparse import Unsupported
+from disen_ops.compat.unsupported import Unsupported
 
 __all__ = [
     "scatter",
@@ -20,6 +21,9 @@ __all__ = [
     "scatter_softmax",
     "scatter_sum",
 ]
+
+
+composite = utils = sys.modules[__name__]  # the package's parts, which are one module here
 
 
 def __getattr__(name: str) -> Any:
@@ -45,7 +49,7 @@ def _zeros(src: Tensor, index: Tensor, dim: int, dim_size: int | None) -> Tensor
     return src.new_zeros(shape)
 
 
-def sum_of_rows(
+def _sum_of_rows(
     src: Tensor,
     index: Tensor,
     dim: int = -1,
@@ -70,7 +74,7 @@ def scatter_sum(
     dim_size: int | None = None,
 ) -> Tensor:
     """Adds the entries of `src` along `dim` into the groups that `index` names."""
-    if (sums := sum_of_rows(src, index, dim, out, dim_size)) is not None:
+    if (sums := _sum_of_rows(src, index, dim, out, dim_size)) is not None:
         count("torch_scatter.scatter_sum")
         return sums
     out = _zeros(src, index, dim, dim_size) if out is None else out
@@ -88,6 +92,9 @@ def scatter_mean(
     dim_size: int | None = None,
 ) -> Tensor:
     """An empty group's mean is 0, and that of integers is rounded down."""
+    if src.dtype in (torch.float16, torch.bfloat16):  # whose sums and counts overflow or stall
+        wide = scatter_mean(src.float(), index, dim, out if out is None else out.float(), dim_size)
+        return wide.to(src.dtype) if out is None else out.copy_(wide)
     sums = scatter_sum(src, index, dim, out, dim_size)
     axis = min(dim % src.dim(), index.dim() - 1)
     sizes = scatter_sum(src.new_ones(index.shape), index, axis, None, sums.shape[dim])

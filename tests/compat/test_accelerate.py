@@ -2,7 +2,6 @@
 
 import importlib
 import pickle
-import subprocess
 import sys
 import textwrap
 import threading
@@ -11,11 +10,19 @@ import pytest
 import torch
 
 from disen_ops import Graph
-from disen_ops.compat import accelerate, structure, torch_scatter, torch_sparse
+from disen_ops.compat import accelerate, presence, structure, torch_scatter, torch_sparse
 from disen_ops.graph import csr
 from tests.parity import variable
 
-from .test_compat import dense, edges
+from .helpers import (
+    dense,
+    edges,
+    launch,
+    matrix_of,
+    report_of_same_results,
+    sped_up,
+    with_gradients,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse (CSR|invariant)", "ignore:.*torch.jit")
 
@@ -35,29 +42,6 @@ FORMS = {
 }
 
 
-def matrix_of(index, value):
-    return torch.sparse_coo_tensor(index, value, (7, 5), check_invariants=False)
-
-
-def with_gradients(out, *inputs, **options):
-    upstream = torch.arange(out.numel(), dtype=out.dtype).view(out.shape).cos()
-    return [out, *torch.autograd.grad(out, inputs, upstream, **options)]
-
-
-def report_of_same_results(run):
-    expected = run()
-    with accelerate() as acceleration:
-        found = run()
-    for ours, theirs in zip(found, expected, strict=True):
-        assert ours.layout == theirs.layout
-        torch.testing.assert_close(ours.to_dense(), theirs.to_dense(), rtol=1e-4, atol=1e-4)
-    return acceleration.report()
-
-
-def sped_up(report):
-    return report.splitlines()[1]
-
-
 @pytest.mark.parametrize("learned", [False, True])
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("call", PRODUCTS)
@@ -69,7 +53,9 @@ def test_products_and_their_gradients(call, form, learned):
         out = PRODUCTS[call](FORMS[form](matrix_of(index, value)), x)
         return with_gradients(out, *(x, value)[: 1 + learned])
 
-    assert f"{call} (1 call)" in sped_up(report_of_same_results(run))
+    label = {"torch.spmm": "torch.mm", "torch.matmul": "sparse @ dense"}.get(call, call)
+    is_left = learned and form == "csr" and call != "torch.sparse.mm"
+    assert (f"{label} (1 call)" in sped_up(report_of_same_results(run))) != is_left
 
 
 @pytest.mark.parametrize("form", ["repeats", "by column"])
@@ -194,6 +180,7 @@ def layer(a: torch.Tensor, x: torch.Tensor):
     return torch.sparse.mm(a, torch.mm(x, x.t()).matmul(x @ x.t()))
 
 
+@pytest.mark.long
 def test_torch_s_own_tools_still_work():
     a, x = matrix_of(*edges()).detach(), torch.randn(5, 3)
     expected = layer(a, x)
@@ -207,11 +194,11 @@ def test_torch_s_own_tools_still_work():
         assert pickle.loads(pickle.dumps(torch.spmm)) is torch.spmm
 
 
+@pytest.mark.long
 def test_compiling_after_undo():
     def square(x):
         return torch.compile(lambda y: torch.matmul(y, y), backend="eager", fullgraph=True)(x)
 
-    importlib.import_module("torch._dynamo.trace_rules").clear_lru_cache()  # as in a new process
     with accelerate():
         inside = square(torch.eye(2))
     torch.compiler.reset()
@@ -222,7 +209,8 @@ def test_undo_leaves_nothing_behind():
     def state():
         supplied = {"torch_sparse", "torch_scatter", "torch_scatter.utils"} & set(sys.modules)
         functions = torch.mm, torch.spmm, torch.sparse.mm, dict(vars(torch.Tensor))
-        return functions, supplied, list(sys.meta_path), threading.active_count()
+        modes = torch.overrides._get_current_function_mode_stack()
+        return functions, supplied, list(sys.meta_path), threading.active_count(), modes
 
     before, acceleration = state(), accelerate()
     assert accelerate() is acceleration
@@ -264,7 +252,7 @@ def test_a_package_that_does_not_load_is_replaced(installed):
 
 
 @pytest.mark.parametrize("is_imported", [False, True])
-def test_a_real_package_keeps_its_other_calls(installed, is_imported):
+def test_a_real_package_keeps_its_calls(installed, is_imported):
     code = "def scatter_sum(*args, **kwargs): return 'theirs'\nsegment_csr = scatter_sum"
     installed("torch_scatter", __init__="from .scatter import *", scatter=code)
     if is_imported:
@@ -272,8 +260,7 @@ def test_a_real_package_keeps_its_other_calls(installed, is_imported):
     src, index = torch.ones(3, 2), torch.tensor([1, 0, 1])
     with accelerate():
         real = importlib.import_module("torch_scatter")
-        assert real.scatter_sum(src, index, dim=0).tolist() == [[1, 1], [2, 2]]
-        assert real.scatter_sum(src.double(), index, dim=0) == real.segment_csr() == "theirs"
+        assert real.scatter_sum(src, index, dim=0) == real.segment_csr() == "theirs"
     assert real.scatter_sum(src, index, dim=0) == "theirs"
 
 
@@ -295,21 +282,18 @@ if __name__ == "__main__":
 """
 
 
-def launch(*arguments):
-    command = [sys.executable, "-m", "disen_ops.compat", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True)
-
-
+@pytest.mark.long
 def test_the_launcher(tmp_path):
     (tmp_path / "main.py").write_text(SCRIPT)
     (tmp_path / "neighbour.py").touch()
     done = launch(tmp_path / "main.py", "-m", "--help", "--", "x")
     assert done.stdout == "['-m', '--help', '--', 'x'] 0 tensor(2.)\n", done.stderr
     assert done.returncode == 3
-    assert "Sped up: torch.spmm (1 call)" in done.stderr
+    assert "Sped up: torch.mm (1 call)" in done.stderr
     assert "main.py:14  time.sleep(0.3)" in done.stderr
 
 
+@pytest.mark.long
 def test_the_launcher_without_its_script():
     done = launch("missing.py")
     assert (done.returncode, done.stderr) == (2, "error: there is no script missing.py\n")
@@ -364,6 +348,7 @@ def test_indexing_by_a_long_mask():
         others = keep[::2], keep[:9], keep.view(2, -1), keep.int(), keep & False
         return [
             *with_gradients(values[:, keep], values),
+            *(values.detach()[:, keep], values.detach().T[keep], keep[keep & False]),
             torch.func.grad(lambda row: row[keep].square().sum())(values[0]),
             *(mask.nonzero() for mask in others),
             inferred,
@@ -373,3 +358,19 @@ def test_indexing_by_a_long_mask():
     with accelerate():
         keep.nonzero().resize_(40_000, 1)
     assert len(keep.resize_(40_000)) == 40_000
+
+
+def test_the_mode_rests_while_there_is_nothing_to_speed_up():
+    optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))])
+
+    def is_watching_after(steps):
+        for _ in range(steps):
+            optimizer.step()
+        return torch.overrides.has_torch_function((torch.ones(1),))
+
+    with accelerate():
+        for _ in range(2 * presence.WATCHED_STEPS):
+            torch.eye(2).to_sparse() @ torch.eye(2)
+            assert is_watching_after(1)
+        assert not is_watching_after(presence.WATCHED_STEPS)
+        assert is_watching_after(presence.RESTING_STEPS - presence.WATCHED_STEPS)

@@ -15,16 +15,7 @@ from tests.parity import seeds, variable
 
 from . import torch_scatter_cases
 from . import torch_sparse_cases as cases
-
-
-def edges(height=7, width=5, count=40):
-    """Unsorted, with repeats, and with the last row and column empty."""
-    index = torch.stack([torch.randint(height - 1, (count,)), torch.randint(width - 1, (count,))])
-    return index, (torch.rand(count) + 0.5).requires_grad_()
-
-
-def dense(index, value, *shape):
-    return value.new_zeros(shape).index_put(tuple(index), value, accumulate=True)
+from .helpers import dense, edges
 
 
 def assert_agree(found, expected, *variables):
@@ -144,8 +135,8 @@ def test_what_is_not_supported_says_so():
     matrix = copy.deepcopy(torch_sparse.SparseTensor(row=index[0], col=index[1], value=value))
     for call in (
         lambda: torch_sparse.random_walk,
-        lambda: torch_sparse.SparseTensor.from_scipy,
-        lambda: matrix.storage,
+        lambda: torch_sparse.SparseTensor.from_storage,
+        lambda: matrix.storage.csr2csc,
         lambda: matrix.matmul(torch.ones(4, 2), "max"),
         lambda: torch_scatter.segment_csr,
         lambda: torch_scatter.scatter(value, index[0], reduce="mul"),

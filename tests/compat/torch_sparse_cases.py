@@ -83,7 +83,60 @@ def spspmm(sparse):
             yield from (left @ sparse.SparseTensor.from_edge_index(b, of_b, (5, 6))).coo()
 
 
-CASES = [spmm, matmul, sums, constructors, spspmm]
+def parts(made):
+    return *made.coo(), made.csr()[0], torch.tensor(made.sizes())
+
+
+def conversions(sparse):
+    kind, index = sparse.SparseTensor, edges(7, 5, distinct=True).flip(1)
+    for value in (numbers(index.shape[1]).detach(), None):
+        made = kind.from_edge_index(index, value, (7, 5))
+        has_value, storage = made.has_value(), made.storage
+        yield from (made.to_dense(), storage.row(), storage.col(), storage.value())
+        yield from (storage.rowcount(), storage.colcount(), storage.rowptr(), storage.colptr())
+        for again in (
+            kind.from_dense(made.to_dense(), has_value),
+            kind.from_torch_sparse_coo_tensor(made.to_torch_sparse_coo_tensor(), has_value),
+            kind.from_torch_sparse_csr_tensor(made.to_torch_sparse_csr_tensor(), has_value),
+            *(kind.from_scipy(made.to_scipy(layout), has_value) for layout in ("coo", "csc")),
+            kind.eye(4, 3, has_value),
+            kind(rowptr=made.csr()[0], col=made.csr()[1], sparse_sizes=(None, 9)),
+        ):
+            yield from parts(again)
+    yield from sparse.from_scipy(sparse.to_scipy(index, numbers(index.shape[1]).detach(), 7, 5))
+    yield from sparse.eye(3)
+
+
+def edits(sparse):
+    index = edges(7, 5, distinct=True).flip(1)
+    other = numbers(index.shape[1], seed=3).detach()
+    for value in (numbers(index.shape[1]).detach(), None):
+        made = sparse.SparseTensor.from_edge_index(index, value, (7, 5))
+        for edited in (
+            *(made.set_value(other, layout) for layout in ("coo", "csc")),
+            made.clone().set_value_(None),
+            made.fill_value(2.0).detach(),
+            made.to_symmetric(),
+            *(sparse.remove_diag(made), sparse.set_diag(made), sparse.fill_diag(made, 3.0)),
+            made.set_diag(numbers(5).detach()),
+            sparse.mul(made, numbers(7, 1).detach()) * numbers(1, 5).detach(),
+        ):
+            yield from parts(edited)
+        yield from (sparse.sum(made, dim=1), made.matmul(numbers(5, 3), "mean"))
+
+
+def repeats(sparse):
+    for op in ("add", "mean", "max"):
+        value = numbers(30)
+        index, merged = sparse.coalesce(edges(7, 5), value, 7, 5, op)
+        yield from (index, *with_gradients(merged, value))
+    for value in (numbers(30).detach(), None):
+        yield from parts(matrix(sparse, value).coalesce())
+        for coalesced in (False, True):
+            yield from sparse.transpose(edges(7, 5), value, 7, 5, coalesced)
+
+
+CASES = [spmm, matmul, sums, constructors, spspmm, conversions, edits, repeats]
 
 
 def results(case, sparse):

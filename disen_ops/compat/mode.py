@@ -1,0 +1,74 @@
+"""Sees the script's torch calls, and offers some to our kernels."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from disen_ops.compat import masks, setting, torch_calls
+from disen_ops.compat.profile import Profile
+from disen_ops.compat.report import count
+
+_BACKWARD = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
+_GRADIENT_READERS = Tensor.register_hook, Tensor.retain_grad, Tensor.grad_fn.__get__  # type: ignore[union-attr]
+
+
+class Interceptor(TorchFunctionMode):
+    """Like any mode of torch's, it holds for the thread that entered it."""
+
+    def __init__(self, profile: Profile) -> None:
+        super().__init__()
+        self._profile = profile
+        self._handlers: dict[Any, Callable[..., Any]] = {
+            **dict.fromkeys(torch_calls.RULES, self._sparse),
+            **dict.fromkeys(_GRADIENT_READERS, self._read_gradient),
+            Tensor.__getitem__: self._index,
+        }
+        self.idle_steps = 0
+        """The optimizer steps since a call was last sped up."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        if self._profile.is_tracing:
+            self._profile.trace()
+        if func in _BACKWARD:
+            return self._backward(func, args, kwargs)
+        handler = self._handlers.get(func)
+        if handler is not None and (out := handler(func, args, kwargs)) is not None:
+            return out
+        return func(*args, **kwargs)
+
+    def _offer(self, label: str, rule: setting.Rule, args: Any, kwargs: Any) -> Any:
+        out = None
+        if setting.is_plain():
+            with torch._C.DisableTorchFunction():
+                out = setting.attempt(rule, *args, **kwargs)
+        count(label, sped_up=out is not None)
+        if out is not None:
+            self.idle_steps = 0
+        return out
+
+    def _sparse(self, func: Any, args: Any, kwargs: Any) -> Any:
+        label, rule = torch_calls.RULES[func]
+        if not torch_calls.concerns(func, args):
+            return None
+        return self._offer(label, rule, args, kwargs)
+
+    def _index(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if not masks.is_long_mask(args[1]):
+            return None
+        return self._offer("indexing by a mask", masks.masked, args, kwargs)
+
+    def _backward(self, func: Any, args: Any, kwargs: Any) -> Any:
+        is_grad = func is torch.autograd.grad
+        inputs = args[1] if is_grad else kwargs.get("inputs")
+        with torch_calls.backward_pass(inputs), self._profile.backward_pass(args[0]):
+            return func(*args, **kwargs)
+
+    def _read_gradient(self, func: Any, args: Any, kwargs: Any) -> None:
+        if torch_calls.is_sparse(args[0]):
+            torch_calls.SparseGradients.are_read = True
