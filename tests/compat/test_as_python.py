@@ -51,11 +51,11 @@ def test_adam_s_state_of_another_size_is_torch_s_error(rows):
 def test_compiling_a_long_mask(function):
     x = torch.randn(20_000)
     expected = function(x)
-    with accelerate():
-        found = torch.compile(function, backend="eager", fullgraph=True)(x)
-        broken = torch.compile(lambda y: function(y) * 1, backend="eager")(x)
-    assert torch.equal(found, expected)
-    assert torch.equal(broken, expected)
+    for fullgraph in (False, True):
+        torch.compiler.reset()
+        with accelerate():
+            found = torch.compile(function, backend="eager", fullgraph=fullgraph)(x)
+        assert torch.equal(found, expected)
 
 
 @pytest.mark.long
