@@ -11,8 +11,8 @@ from disen_ops.data.joint import joint_graph
 from disen_ops.data.problem import problems_of
 from disen_ops.data.split import union
 from disen_ops.evaluation.protocols import Validation, judge_of
-from disen_ops.models import Embeddings, LightGCN, LightGCNConfig, Model, whole_graph
-from disen_ops.models.disco import LOCAL_SHARE
+from disen_ops.models import Embeddings, LightGCN, LightGCNConfig, Model
+from disen_ops.models.recipe import RECIPE
 
 CPU = torch.device("cpu")
 LADDERS = {"alpha": (1, 3, 10, 30, 100), "regularization": (3, 10, 30, 100, 300, 1000)}
@@ -36,7 +36,7 @@ def _als(train, settings, iterations, each=None):
 def als_settings(data):
     """Climbs each ladder on validation, until no neighbour is better."""
     data = data.with_validation(0)
-    validate = Validation(problems_of(data, CPU), 0, whole_graph.PRESET["validation_users"])
+    validate = Validation(problems_of(data, CPU), 0, RECIPE["validation_users"])
 
     @functools.cache
     def score(*values):
@@ -57,7 +57,7 @@ def als(whole, settings, iterations=15):
     our models, it then learns any validation edges that were taken from training."""
     data, curve, marks = whole.with_validation(0), [], [time.perf_counter()]
     (problem,) = problems_of(data, CPU)
-    validate = Validation([problem], 0, whole_graph.PRESET["validation_users"])
+    validate = Validation([problem], 0, RECIPE["validation_users"])
 
     def each(tables):
         seconds = time.perf_counter() - marks[-1] + (curve[-1][0] if curve else 0)
@@ -83,14 +83,13 @@ class JointLightGCN(Model):
         super().__init__(config)
         graph, self.places = joint_graph(a, b, overlap)
         self.inner, self.users = LightGCN(graph, config), (a.shape[0], b.shape[0])
-        pairs = list(zip((a, b), overlap.T, strict=True))
-        self.counts = [g.select(ids).T.degrees() + LOCAL_SHARE * g.T.degrees() for g, ids in pairs]
-        self.shared = torch.nn.ModuleList(
-            whole_graph.Edges(g.select(i), config, 0.1) for g, i in pairs
+        self.newcomers = torch.nn.ModuleList(
+            config.objective_on(each).for_newcomers(ids)
+            for each, ids in zip((a, b), overlap.T, strict=True)
         )
 
     def start(self, *graphs):
-        self.inner.start(None)
+        self.inner.start(joint_graph(*graphs)[0])
 
     def batches(self, a, *_):
         return self.inner.batches(a)
@@ -99,8 +98,8 @@ class JointLightGCN(Model):
         return self.inner.loss(*batch)
 
     def calibrate(self, score):
-        for edges in self.shared:
-            edges.calibrate(score)
+        for objective in self.newcomers:
+            objective.calibrate(score)
 
     def embeddings(self):
         total = self.inner.encode()
@@ -109,9 +108,9 @@ class JointLightGCN(Model):
         ]
         return [
             Embeddings(
-                whole_graph.scoring_users(sides[side][0], edges.popularity),
-                whole_graph.scoring_items(sides[side][1], self.counts[side]),
-                whole_graph.scoring_users(sides[1 - side][0], edges.popularity),
+                objective.scoring_users(sides[side][0]),
+                objective.scoring_items(sides[side][1]),
+                objective.scoring_users(sides[1 - side][0]),
             )
-            for side, edges in enumerate(self.shared)
+            for side, objective in enumerate(self.newcomers)
         ]

@@ -19,7 +19,7 @@ def _of(graph, users, keep=True):
 
 
 def _judged(run, side, histories, problem):
-    scorers, judge = run.served.sides[side].scorers, judge_of(problem, 0)
+    scorers, judge = run.scorers[side], judge_of(problem, 0)
     return {
         name: judge(scorers.for_new(name, histories), "test")[0][judge.criterion]
         for name in scorers.names

@@ -14,7 +14,8 @@ from disen_ops.cli import host
 from disen_ops.models import MODELS
 from disen_ops.nn import GraphHolder
 from disen_ops.training import distributed
-from disen_ops.training.trainer import Trainer, built
+from disen_ops.training.building import built
+from disen_ops.training.trainer import Trainer
 
 from . import graphs
 

@@ -16,12 +16,13 @@ import scipy.sparse
 import torch
 
 import disen_ops
+from benchmarks.rivals.full_walk import FullWalk
 from disen_ops import Graph
 from disen_ops.data.synthetic import planted_graph, tastes
 from disen_ops.evaluation.comparison import scored, validated
 from disen_ops.evaluation.ranking import AllItemRanking
 from disen_ops.scoring.neighbours import WITHIN, Hop
-from disen_ops.scoring.walk import RandomWalk, WalkConfig
+from disen_ops.scoring.walk import WalkConfig
 
 from . import commands, graphs, stored
 from .markdown import ROOT, filled, number, table
@@ -93,7 +94,7 @@ def choosing(name):
         scorers = validated(problem, run.tables[0], 0, baselines=True, has_valid=True)[0]
         scored(judge, scorers, "test", baselines=True)
 
-    full = RandomWalk.on(problem, WalkConfig(**chosen["walk"]))
+    full = FullWalk.on(problem, WalkConfig(**chosen["walk"]))
     found = {
         part: {
             "full": judge(full, part)[0]["recall@20"],
@@ -164,7 +165,7 @@ def one_update(name, seed):
         "retraining": seconds(lambda: runs.update(retraining=fit(whole))),
     }
     ranking = AllItemRanking(data.test, whole.seen())
-    sides = {how: run.served.sides[0] for how, run in runs.items()}
+    sides = {how: run.catalogues[0] for how, run in runs.items()}
     recalls = {
         how: ranking(side.scorers[side.pick(None)])["recall@20"].mean().item()
         for how, side in sides.items()

@@ -10,7 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from disen_ops import backends
 from disen_ops.models import DCCF, DCCFConfig, DisCo, DisCoConfig
-from disen_ops.training.trainer import Trainer, built
+from disen_ops.training.building import built
+from disen_ops.training.trainer import Trainer
 
 from . import gpu_rivals, graphs
 from .race import OURS, ROUNDED, ROUNDED_TOLERANCE, Workload

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from disen_ops.data.rewording import naming_keywords
 from disen_ops.models import Config, Model
+from disen_ops.runs import outputs, saving
 from disen_ops.runs.run_folder import RunFolder
 from disen_ops.serving.recommender import Recommender
 from disen_ops.training.resources import checked_device
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from disen_ops.runs.job import Callback
 
 
-@naming_keywords()
 def fit(
     data: Any,
     other: Any = None,
@@ -56,8 +55,10 @@ def fit(
         settings: fields of the model's config and of `DataOptions`.
     """
     from disen_ops.runs.job import Job
-    from disen_ops.serving.finishing import finished  # none of these is needed to load a run
     from disen_ops.training import distributed
+
+    # None of these is needed to load a run.
+    from disen_ops.training.finishing import finish
     from disen_ops.training.plan import Request
 
     shared = distributed.launched() and not alone
@@ -71,16 +72,16 @@ def fit(
         ending = {"compare": compare, "refit": refit}
         request = Request((data, other), model, config, preset, seed, settings, job.device, ending)
         stack.enter_context(job.started(request, resume=resume, overwrite=overwrite))
-        trained = job.train(callback)
-        run = finished(job.plan, trained, job.device, **job.plan.description["ending"])
+        run, best_epoch, steps = job.train(callback, Recommender)
+        finish(run, best_epoch, steps, **job.plan.description["ending"])
         if job.folder and job.out:
-            run.stage_result(job.folder)
+            saving.stage_result(run, job.folder)
             job.commit()
-            run.path = job.out.path.absolute()
+            saving.remember(run, job.out.snapshot())
+    outputs.warn_of_out_of_date(run)
     return run
 
 
-@naming_keywords()
 def load(
     path: str | os.PathLike[str],
     *,
@@ -92,4 +93,4 @@ def load(
     It never imports code that the folder names. A finished run of one's own model recommends as it
     is; for more, give its class as `model`.
     """
-    return Recommender.stored(RunFolder(path), model, checked_device(device))
+    return saving.read(Recommender, RunFolder(path), model, checked_device(device))

@@ -8,6 +8,8 @@ from disen_ops.models.dgcf import DGCF, DGCFConfig
 from disen_ops.models.disco import DisCo, DisCoConfig
 from disen_ops.models.embeddings import Embeddings
 from disen_ops.models.lightgcn import LightGCN, LightGCNConfig
+from disen_ops.models.objectives import Objective
+from disen_ops.models.recipe import RecipeConfig
 
 MODELS: dict[str, type[Model]] = {"dccf": DCCF, "disco": DisCo, "lightgcn": LightGCN, "dgcf": DGCF}
 """By name. The first that takes as many domains as the data has is the default."""
@@ -28,6 +30,8 @@ __all__ = [
     "LightGCNConfig",
     "Model",
     "NodeBatches",
+    "Objective",
+    "RecipeConfig",
     "TripleBatches",
     "adjacency",
     "within",

@@ -2,35 +2,18 @@
 
 import abc
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from torch import Tensor, nn
 
-from disen_ops.data.batches import Batches, TripleBatches
+from disen_ops.data.batches import Batches
+from disen_ops.data.problem import Data, graphs_of
 from disen_ops.graph import Graph
 from disen_ops.models.config import Config
 from disen_ops.models.embeddings import Embeddings
+from disen_ops.models.objectives import Objective
+from disen_ops.models.ranks import Ranks
 from disen_ops.nn import GraphHolder
-
-Op = Callable[..., Tensor]
-
-
-class Ranks:
-    """Dense work that torchrun's ranks may divide. In one process, these are plain calls."""
-
-    def rows(self, op: Op, x: Tensor, *rest: Any) -> Tensor:
-        """`op(x, *rest)`, where each row of the result reads one row of `x`."""
-        return op(x, *rest)
-
-    def contrast(self, op: Op, anchor: Tensor, positive: Tensor, **settings: Any) -> Tensor:
-        """`info_nce`'s mean, to be added to the loss: a rank gets only its part of it."""
-        return op(anchor, positive, **settings)
-
-    def softmax(
-        self, op: Op, graph: Graph, users: Tensor, items: Tensor, weight: Tensor, **settings: Any
-    ) -> Tensor:
-        """The same for `softmax_loss`, with the users' weights."""
-        return op(graph, users, items, user_weight=weight, **settings)
 
 
 class Model(nn.Module, abc.ABC):
@@ -42,6 +25,9 @@ class Model(nn.Module, abc.ABC):
 
     config_class: ClassVar[type[Config]] = Config
     domain_count: ClassVar[int] = 1
+    node_tables: ClassVar[tuple[str, ...]] = ()
+    """The names of the parameters whose rows, one after another, are the users and then the items,
+    domain by domain. They get the objective's starting values, and rows for new ids."""
     contained: ClassVar[bool] = False
     ranks = Ranks()
 
@@ -55,6 +41,11 @@ class Model(nn.Module, abc.ABC):
         super().__init__()
         self.config = config
 
+    @classmethod
+    def from_data(cls, data: Data, config: Any) -> Self:
+        """Override this to align features: row n has the id `data.user_ids[n]` or `item_ids[n]`."""
+        return cls(*graphs_of(data), config)  # type: ignore[call-arg]
+
     @abc.abstractmethod
     def loss(self, *batch: Any, **_: Any) -> dict[str, Tensor]:
         """The terms to be added and minimised, by name."""
@@ -67,17 +58,23 @@ class Model(nn.Module, abc.ABC):
         return self.loss(*batch)
 
     def batches(self, *graphs: Any, **_: Any) -> Batches:
-        """By default, batches of (users, positives, negatives)."""
-        return TripleBatches(graphs[0], self.config.batch_size, self.config.batches_per_epoch)
+        """By default the objective's; with none, batches of (users, positives, negatives)."""
+        objective = self._objective() or Config.objective_on(self.config, graphs[0])
+        return objective.batches(graphs[0])
+
+    def _objective(self) -> Objective | None:
+        return next((each for each in self.modules() if isinstance(each, Objective)), None)
 
     @classmethod
     def fitted(cls, *arguments: Any, **_: Any) -> Any:
         """From `(config, given, *graphs)`: the config of a new run, with the settings that are not
         among the names `given` suited to the data."""
-        return arguments[0]
+        return arguments[0].suited(*arguments[1:])
 
     def start(self, *graphs: Any, **_: Any) -> None:
         """Sets starting values that take work. Called once, on the device, before training."""
+        if (objective := self._objective()) and self.node_tables:
+            objective.start([self.get_parameter(name) for name in self.node_tables], *graphs)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         """As Adam takes them."""
@@ -88,6 +85,8 @@ class Model(nn.Module, abc.ABC):
 
     def calibrate(self, score: Callable[[], float]) -> None:
         """May adjust buffers when training has ended. `score` validates the model as it is."""
+        if objective := self._objective():
+            objective.calibrate(score)
 
     def diagnostics(self, batches: Batches) -> dict[str, Any]:
         """Numbers, or dictionaries of numbers, for each epoch's record."""

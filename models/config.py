@@ -2,12 +2,17 @@
 
 import dataclasses
 import difflib
-import json
 import math
-import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, Literal, Self
+
+import msgspec
+
+from disen_ops.graph import Graph
+from disen_ops.models.objectives import Objective, SampledPairs
+
+_KINDS = {bool: "true or false", str: "text", int: "a whole number", float: "a number"}
 
 
 def within(default: Any, low: float, high: float = math.inf) -> Any:
@@ -45,15 +50,12 @@ class Config:
     """Of the kernels' products in training. Parameters, sums and evaluation stay float32."""
 
     def __post_init__(self) -> None:
-        kinds = _kinds(type(self))
+        hints = typing.get_type_hints(type(self))
         for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            if getattr(value, "ndim", None) == 0:  # numpy's and torch's scalars
-                object.__setattr__(self, field.name, value := value.item())
-            if rule := _broken_rule(field, kinds[field.name], value):
-                raise ValueError(
-                    f"{type(self).__name__}: {field.name} must be {rule}, not {value!r}"
-                )
+            value = _checked(
+                type(self).__name__, field, hints[field.name], getattr(self, field.name)
+            )
+            object.__setattr__(self, field.name, value)
 
     @classmethod
     def preset(cls, name: str | None = None, /, **changes: Any) -> Self:
@@ -61,6 +63,14 @@ class Config:
         if name is not None and name not in cls.PRESETS:
             raise ValueError(f"the preset must be one of {', '.join(cls.PRESETS)}, not {name!r}")
         return cls(**cls.PRESETS[name or next(iter(cls.PRESETS))]).updated(changes)
+
+    def objective_on(self, interactions: Graph, **pairs: Any) -> Objective:
+        """How a model learns from this graph. `pairs` are options of `SampledPairs`."""
+        return SampledPairs(interactions, self.batch_size, self.batches_per_epoch, **pairs)
+
+    def suited(self, given: Collection[str], *graphs: Any) -> Self:
+        """This config, with all settings but the names `given` suited to the data."""
+        return self
 
     def applies(self, name: str) -> bool:
         """Whether a setting, or `weight_column`, has any effect here. If not, it is refused."""
@@ -76,53 +86,34 @@ class Config:
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
         """A copy with some settings changed. Values may be text, as on a command line."""
-        kinds, parsed = _kinds(type(self)), {}
-        for name, value in changes.items():
-            if name not in kinds:
-                close = difflib.get_close_matches(name, kinds, n=1)
-                hint = f"did you mean {close[0]}?" if close else f"it has {', '.join(kinds)}"
-                raise ValueError(f"{type(self).__name__} has no setting {name!r}; {hint}")
-            is_spelled = isinstance(value, str) and not {str, value} & {*kinds[name]}
-            parsed[name] = _parsed(value) if is_spelled else value
-        return dataclasses.replace(self, **parsed)
+        names = [field.name for field in dataclasses.fields(self)]
+        if unknown := [name for name in changes if name not in names]:
+            close = difflib.get_close_matches(unknown[0], names, n=1)
+            hint = f"did you mean {close[0]}?" if close else f"it has {', '.join(names)}"
+            raise ValueError(f"{type(self).__name__} has no setting {unknown[0]!r}; {hint}")
+        return dataclasses.replace(self, **changes)
 
 
-def _kinds(config: Any) -> dict[str, tuple[Any, ...]]:
-    """For each setting, the types and the literal values that it may have."""
-
-    def members(hint: Any) -> tuple[Any, ...]:
-        if typing.get_origin(hint) not in (Literal, typing.Union, types.UnionType):
-            return (None if hint is types.NoneType else hint,)
-        return tuple(member for part in typing.get_args(hint) for member in members(part))
-
-    hints = typing.get_type_hints(config)
-    return {field.name: members(hints[field.name]) for field in dataclasses.fields(config)}
-
-
-def _parsed(text: str) -> Any:
-    for parse in (int, float, json.loads):
-        try:
-            return parse(text.lower().replace("none", "null"))
-        except ValueError:
-            continue
-    return text
-
-
-def _broken_rule(field: dataclasses.Field[Any], kinds: tuple[Any, ...], value: Any) -> str | None:
+def _checked(owner: str, field: dataclasses.Field[Any], hint: Any, value: Any) -> Any:
+    """A setting's value as its annotation's type, from that, from text or from a numpy scalar."""
     is_signed = isinstance(field.default, int | float) and field.default < 0
     low, high = field.metadata.get("bounds", (-math.inf if is_signed else 0, math.inf))
-    bounds = f" from {low:g} " + ("up" if high == math.inf else f"to {high:g}")
-    is_number = type(value) in (int, float) and math.isfinite(value) and low <= value <= high
-    rules = {
-        bool: ("true or false", isinstance(value, bool)),
-        str: ("text", isinstance(value, str)),
-        int: ("a whole number" + bounds, is_number and isinstance(value, int)),
-        float: ("a number" + bounds, is_number),
-    }
-    choices = [kind for kind in kinds if isinstance(kind, str | int | None)]
-    if strange := [kind for kind in kinds if kind not in (*rules, *choices)]:
-        raise ValueError(f"{field.name} must be a number, text or a bool, not a {strange[0]}")
-    if value in choices or any(rules[kind][1] for kind in kinds if kind in rules):
+    value = value.item() if getattr(value, "ndim", None) == 0 else value
+    if type(None) in typing.get_args(hint) and str(value).lower() in ("none", "null"):
         return None
-    listed = ["one of " + ", ".join(map(str, choices))] * bool(choices)
-    return " or ".join([rules[kind][0] for kind in kinds if kind in rules] + listed)
+    try:
+        value = msgspec.convert(value, hint, strict=False)
+        if type(value) not in (int, float) or (math.isfinite(value) and low <= value <= high):
+            return value
+    except msgspec.ValidationError:
+        pass
+    bounds = f" from {low:g} " + ("up" if high == math.inf else f"to {high:g}")
+    raise ValueError(f"{owner}: {field.name} must be {_in_words(hint, bounds)}, not {value!r}")
+
+
+def _in_words(hint: Any, bounds: str) -> str:
+    if typing.get_origin(hint) is Literal:
+        return "one of " + ", ".join(map(str, typing.get_args(hint)))
+    if members := typing.get_args(hint):
+        return " or ".join(_in_words(member, bounds) for member in members)
+    return _KINDS.get(hint, "none") + bounds * (hint in (int, float))

@@ -1,29 +1,25 @@
 """DCCF: Disentangled Contrastive Collaborative Filtering (Ren et al., SIGIR 2023)."""
 
 import dataclasses
-import warnings
-from collections.abc import Callable, Collection
 from typing import Any, ClassVar, Literal, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from disen_ops import Graph, info_nce, intent_attention
-from disen_ops.data.batches import Batches, NodeBatches, TripleBatches
-from disen_ops.data.sampling import shuffled
+from disen_ops import Graph, info_nce, intent_attention, masked_propagate, propagate
+from disen_ops.data.batches import Batches
 from disen_ops.functional import distinct, noise_like, take_rows
-from disen_ops.models import pilot, whole_graph
 from disen_ops.models.base import Model, adjacency, table_bytes
 from disen_ops.models.config import within
 from disen_ops.models.embeddings import Embeddings
-from disen_ops.models.whole_graph import Edges, RecipeConfig
-from disen_ops.ops.masked_encoder import masked_encoder, masked_layers
+from disen_ops.models.moments import moments_errors
+from disen_ops.models.recipe import RECIPE, RecipeConfig
+from disen_ops.ops.masked_encoder import has_kernel, masked_encoder
 from disen_ops.randomness import generator
-from disen_ops.reference import Method, unit
+from disen_ops.reference import unit
 
-MOMENTS_ROWS, MOMENTS_TOLERANCE = 256, 0.25
-_LARGE = 2_000_000  # interactions, above which the default width gives way to time and memory
+Views = dict[str, Tensor]
+"""A layer's views of the nodes: local `z`, intent `r`, and `h_z` and `h_r` under their masks."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,7 +48,7 @@ class DCCFConfig(RecipeConfig):
     contrast_masks: bool = True  # -AllAda
 
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {
-        "default": whole_graph.PRESET
+        "default": RECIPE
         | {"dim": 192, "layers": 1, "intents": 64, "learning_rate": 0.06, "prototype_weight": 0.0},
         "rlmrec": {},
         "paper": {
@@ -70,6 +66,7 @@ class DCCFConfig(RecipeConfig):
             "prototype_weight": 5e-3,
         },
     }
+    PAPER_SETTINGS = "sampling", "embedding_weight", "penalised_rows"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -78,10 +75,6 @@ class DCCFConfig(RecipeConfig):
                 "DCCFConfig: contrast_method=moments needs a temperature of 1 or more, as in the"
                 f" paper preset, not {self.temperature}"
             )
-
-    def applies(self, name: str) -> bool:
-        is_of_pairs = name in ("sampling", "embedding_weight", "penalised_rows")
-        return super().applies(name) and not (is_of_pairs and self.objective == "softmax")
 
     @classmethod
     def paper(cls, **changes: Any) -> Self:
@@ -99,6 +92,7 @@ class DCCF(Model, contained=True):
 
     config_class = DCCFConfig
     config: DCCFConfig
+    node_tables = "user_embedding.weight", "item_embedding.weight"
 
     def __init__(self, interactions: Graph, config: DCCFConfig | None = None) -> None:
         super().__init__(config := config or DCCFConfig())
@@ -113,62 +107,78 @@ class DCCF(Model, contained=True):
         init = nn.init.xavier_normal_ if config.init == "normal" else nn.init.xavier_uniform_
         for parameter in self.parameters():
             init(parameter, generator=generator())
-        self.edges = Edges.of(interactions, config)
+        self.objective = config.objective_on(interactions, by=config.sampling)
         self.to(interactions.device)
-
-    @classmethod
-    def fitted(cls, config: DCCFConfig, given: Collection[str], interactions: Graph) -> Any:
-        is_large = interactions.num_edges > _LARGE and config.objective == "softmax"
-        if is_large and "dim" not in given:
-            config = dataclasses.replace(config, dim=min(config.dim, whole_graph.PRESET["dim"]))
-        return pilot.suited(config, given, interactions)
-
-    def start(self, interactions: Graph) -> None:
-        if self.edges:
-            rows = whole_graph.spectral_start(self.adjacency.graph, self.config.dim)
-            for table, part in zip(self.tables, rows.split(self.sizes), strict=True):
-                table.data = part.clone()
 
     @property
     def tables(self) -> tuple[Tensor, Tensor]:
         return self.user_embedding.weight, self.item_embedding.weight
 
-    def _layers(self) -> dict[str, Any]:
-        """Each layer adds its local view (Eq. 5), its intent view (Eq. 7-8), and the neighbours'
-        mean under each view's mask (Eq. 10-12), to its input (Eq. 13)."""
-        config = self.config
-        return {
-            "graph": self.adjacency.graph,
-            "tables": self.tables,
-            "prototypes": (self.user_intent, self.item_intent) if config.disentangle else (),
-            "layers": config.layers,
-            "local_mask": config.local_mask,
-            "intent_mask": config.intent_mask,
-            "attention": lambda x, prototypes: self.ranks.rows(intent_attention, x, prototypes),
-        }
+    @property
+    def prototypes(self) -> tuple[Tensor, ...]:
+        return (self.user_intent, self.item_intent) if self.config.disentangle else ()
 
-    def encode(self) -> tuple[list[Tensor], list[dict[str, Tensor]]]:
-        """The embeddings of layers 0 to L, and the views between them, each in full."""
-        return masked_layers(**self._layers())
+    def local_view(self, e: Tensor) -> Tensor:
+        """Eq. 5: the normalised sum of a node's neighbours."""
+        return propagate(self.adjacency.graph, e)
+
+    def intent_view(self, e: Tensor) -> Tensor:
+        """Eq. 7-8: a node's expected intent prototype."""
+        sides = zip(e.split(self.sizes), self.prototypes, strict=True)
+        return torch.cat([self.ranks.rows(intent_attention, *side) for side in sides])
+
+    def masked_view(self, e: Tensor, view: Tensor) -> Tensor:
+        """Eq. 10-12: the mean of a node's neighbours, each weighed by its likeness in `view`."""
+        return masked_propagate(self.adjacency.graph, view, e)
+
+    def layer(self, e: Tensor) -> tuple[Tensor, Views]:
+        """The next layer's embeddings, and the views that they add."""
+        config, views = self.config, {"z": self.local_view(e)}
+        if config.local_mask:
+            views["h_z"] = self.masked_view(e, views["z"])
+        if config.disentangle:
+            views["r"] = self.intent_view(e)
+        if config.disentangle and config.intent_mask:
+            views["h_r"] = self.masked_view(e, views["r"])
+        following = e.clone()
+        for view in views.values():  # Eq. 13
+            following += view
+        return following, views
+
+    def encode(self) -> tuple[list[Tensor], list[Views]]:
+        """The embeddings of layers 0 to L, users first, and the views between them."""
+        layers, views = [torch.cat(self.tables)], []
+        for _ in range(self.config.layers):
+            e, each = self.layer(layers[-1])
+            layers.append(e)
+            views.append(each)
+        return layers, views
+
+    def final(self, rows: Tensor | None = None) -> tuple[Tensor, list[Views]]:
+        """Eq. 16: the sum of `encode`'s layers; and its views at `rows`."""
+        config = self.config
+        inputs = self.adjacency.graph, self.tables, self.prototypes, config.layers
+        masks = {"local_mask": config.local_mask, "intent_mask": config.intent_mask}
+        if self._is_as_published() and has_kernel(*inputs, *masks.values()):
+            return masked_encoder(*inputs, **masks, rows=rows)  # the same, in one kernel
+        layers, views = self.encode()
+        wanted = [] if rows is None else views
+        picked = [{name: take_rows(view, rows) for name, view in each.items()} for each in wanted]
+        return sum(layers[1:], layers[0]), picked
+
+    def _is_as_published(self) -> bool:
+        """False in a subclass that changes an equation, which the kernel would not follow."""
+        steps = "local_view", "intent_view", "masked_view", "layer", "encode"
+        return all(getattr(type(self), step) is getattr(DCCF, step) for step in steps)
 
     def embeddings(self) -> Embeddings:
-        """Users and items, whose inner products are the scores (Eq. 16)."""
-        tables = masked_encoder(**self._layers())[0].split(self.sizes)
-        return self.edges.embeddings(*tables) if self.edges else Embeddings(*tables)
-
-    def calibrate(self, score: Callable[[], float]) -> None:
-        if self.edges:
-            self.edges.calibrate(score)
-
-    def batches(self, interactions: Graph) -> Batches:
-        sizes = interactions, self.config.batch_size, self.config.batches_per_epoch
-        return NodeBatches(*sizes) if self.edges else TripleBatches(*sizes, self.config.sampling)
+        """Users and items, whose inner products are the scores."""
+        return self.objective.embeddings(self.final()[0])
 
     def loss(
         self, users: Tensor, positives: Tensor, negatives: Tensor | None = None
     ) -> dict[str, Tensor]:
-        """The weighted terms of Eq. 18, for a batch of [B] ids each. With the softmax in place of
-        Eq. 17, the batch only names the users and items to contrast."""
+        """The weighted terms of Eq. 18, for a batch of [B] ids each."""
         config = self.config
         total, pairs = self._contrasted(users, positives)
         contrast = total.new_zeros(())
@@ -177,33 +187,26 @@ class DCCF(Model, contained=True):
             term = self.ranks.contrast(info_nce, anchor, view, count=count, **settings)
             contrast = contrast + term
         prototypes = self.user_intent.square().sum() + self.item_intent.square().sum()
-        terms = {
+        batch = [ids for ids in (users, positives, negatives) if ids is not None]
+        return self.objective.terms(total, batch, self._penalty) | {  # Eq. 17
             "prototype": config.prototype_weight * prototypes,
             "contrastive": config.contrast_weight * contrast,
         }
-        if self.edges:
-            return {"softmax": self.edges(*total.split(self.sizes), self.ranks), **terms}
-        if negatives is None:
-            raise ValueError("DCCF: this objective needs negatives")
-        items = torch.cat([positives, negatives])
-        nodes = torch.cat([users, items + self.sizes[0]])
-        user, positive, negative = take_rows(total, nodes).unflatten(0, (3, -1))
-        is_all = config.penalised_rows == "all"
-        penalised = self.tables if is_all else map(take_rows, self.tables, (users, items))
-        squares = torch.stack([rows.square().sum() for rows in penalised]).sum()
-        return {
-            "bpr": F.softplus((user * (negative - positive)).sum(dim=-1)).mean(),  # Eq. 17
-            "embedding": config.embedding_weight * squares,
-            **terms,
-        }
+
+    def _penalty(self, nodes: Tensor) -> Tensor:
+        rows = self.tables
+        if self.config.penalised_rows == "batch":
+            users, items = nodes.tensor_split([len(nodes) // 3])
+            rows = take_rows(rows[0], users), take_rows(rows[1], items - self.sizes[0])
+        return self.config.embedding_weight * (rows[0].square().sum() + rows[1].square().sum())
 
     def _contrasted(self, users: Tensor, items: Tensor) -> tuple[Tensor, list[tuple[Any, ...]]]:
         """The layers' sum; and `z` with each other view, and their count of rows, for the distinct
         users and again for the distinct items."""
         config, pairs = self.config, []
         sides, counts = zip(*map(distinct, (users, items), self.sizes), strict=True)
-        nodes, sizes = torch.cat([sides[0], sides[1] + self.sizes[0]]), [s.shape[0] for s in sides]
-        total, views = masked_encoder(**self._layers(), rows=nodes)
+        sizes = [side.shape[0] for side in sides]
+        total, views = self.final(torch.cat([sides[0], sides[1] + self.sizes[0]]))
         wanted = ["r"] * config.contrast_intents + ["h_z", "h_r"] * config.contrast_masks
         for layer in views:
             anchors = layer["z"].split(sizes)
@@ -212,31 +215,10 @@ class DCCF(Model, contained=True):
         return total, pairs
 
     def diagnostics(self, batches: Batches) -> dict[str, Any]:
-        """The moments' relative errors against the exact InfoNCE, on anchors of a new batch."""
         if self.config.contrast_method == "exact":
             return {}
-        found: dict[Method, list[list[Tensor]]] = {"exact": [], "moments": []}
-        settings: dict[str, Any] = {"temperature": self.config.temperature, "reduction": "none"}
-        for anchor, view, count in self._contrasted(*next(iter(batches))[:2])[1]:
-            rows = shuffled(len(view := view[:count]), view.device)[:MOMENTS_ROWS]
-            inputs = [t.detach().requires_grad_() for t in (anchor[rows], view[rows], view)]
-            for method, results in found.items():
-                with torch.enable_grad():
-                    losses = info_nce(*inputs, **settings, method=method)
-                    grads = torch.autograd.grad(losses.sum(), inputs)
-                results.append([losses.detach(), torch.cat(grads).flatten()])
-        errors = {}
-        for place, name in enumerate(("loss", "gradient") if found["exact"] else ()):
-            exact, rough = (torch.cat([r[place] for r in results]) for results in found.values())
-            errors[name] = ((rough - exact).norm() / exact.norm().clamp(min=1e-12)).item()
-        if errors.get("gradient", 0) > MOMENTS_TOLERANCE:
-            warnings.warn(
-                f"the moments' gradient is more than {MOMENTS_TOLERANCE:.0%} off InfoNCE's on"
-                " these embeddings; train with contrast_method=exact",
-                RuntimeWarning,
-                stacklevel=1,
-            )
-        return {"moments_error": errors}
+        pairs = self._contrasted(*next(iter(batches))[:2])[1]
+        return {"moments_error": moments_errors(pairs, self.config.temperature)}
 
     @classmethod
     def peak_bytes(cls, config: DCCFConfig, interactions: Graph) -> float:

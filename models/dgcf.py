@@ -59,6 +59,7 @@ def distance_correlation(z: Tensor) -> Tensor:
 class DGCF(Model, contained=True):
     config_class = DGCFConfig
     config: DGCFConfig
+    node_tables = ("embedding",)
 
     def __init__(self, interactions: Graph, config: DGCFConfig | None = None) -> None:
         super().__init__(config or DGCFConfig())

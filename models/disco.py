@@ -19,17 +19,14 @@ from disen_ops import (
     intra_domain_loss,
 )
 from disen_ops.data.batches import Batches, DomainBatch, DomainBatches
-from disen_ops.data.joint import joint_graph
 from disen_ops.functional import dropout, noise_like, take_rows
-from disen_ops.models import whole_graph
 from disen_ops.models.base import Model, adjacency, table_bytes
 from disen_ops.models.config import within
 from disen_ops.models.embeddings import Embeddings
-from disen_ops.models.whole_graph import Edges, RecipeConfig
+from disen_ops.models.recipe import RECIPE, RecipeConfig
 from disen_ops.ops.unit import unit
 
 _COMPARISON_BYTES = 550_000_000  # the scores that choosing the item walk across domains holds
-LOCAL_SHARE = 0.1  # what a user of one domain adds to an item's popularity with newcomers
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -74,7 +71,7 @@ class DisCoConfig(RecipeConfig):
     walk: bool = True  # Variant 4
 
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {
-        "default": whole_graph.PRESET
+        "default": RECIPE
         | {
             "learning_rate": 0.03,
             "layer_rate": 0.1,
@@ -95,15 +92,12 @@ class DisCoConfig(RecipeConfig):
             "decoder_noise": 0.0,
         },
     }
+    PAPER_SETTINGS = "negatives", "init_std"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.intents > self.dim:
             raise ValueError(f"DisCoConfig: intents ({self.intents}) exceed dim ({self.dim})")
-
-    def applies(self, name: str) -> bool:
-        is_of_pairs = name in ("negatives", "init_std")
-        return super().applies(name) and not (is_of_pairs and self.objective == "softmax")
 
     @classmethod
     def paper(cls, **changes: Any) -> Self:
@@ -170,8 +164,8 @@ class Domain(nn.Module):
 
     def __init__(self, interactions: Graph, shared: Tensor, config: DisCoConfig) -> None:
         super().__init__()
-        self.edges = Edges.of(interactions, config)
-        self.shared_edges = self.edges and Edges(interactions.select(shared), config, 0.1)
+        self.objective = config.objective_on(interactions, loss=_cross_entropy)
+        self.decoded_objective = self.objective.for_newcomers(shared)
         self.config, self.users = config, interactions.shape[0]
         width = config.dim // config.intents
         self.adjacency = adjacency(interactions)
@@ -195,6 +189,11 @@ class Domain(nn.Module):
         parts = take_rows(z, places).split([ids.numel() for ids in nodes])
         return [part.unflatten(0, ids.shape) for part, ids in zip(parts, nodes, strict=True)]
 
+    def all_intents(self, dropout_rate: float = 0) -> tuple[Tensor, ...]:
+        """Those of all users, and those of all items."""
+        z: Tensor = self.encoder(self.adjacency.graph, self.embedding, None, dropout_rate)
+        return tuple(z.split(self.objective.sizes))
+
     def decode(self, z: Tensor) -> Tensor:
         """The other domain's users in this one. Noise keeps it from memorising the few in both."""
         if self.training and self.config.decoder_noise:
@@ -214,20 +213,16 @@ class Domain(nn.Module):
 
     def tables(self, users: Tensor, items: Tensor, visitors: Tensor) -> Embeddings:
         """From the intents of its users, its items and the other domain's users."""
-        users, visitors = self.preference(users), self.preference(self.decoder(visitors))
-        if not (self.edges and self.shared_edges):
-            return Embeddings(users, items.flatten(1), visitors)
-        counts = self.shared_edges.counts + LOCAL_SHARE * self.edges.counts
         return Embeddings(
-            whole_graph.scoring_users(users, self.edges.popularity),
-            whole_graph.scoring_items(items.flatten(1), counts),
-            whole_graph.scoring_users(visitors, self.shared_edges.popularity),
+            self.objective.scoring_users(self.preference(users)),
+            self.decoded_objective.scoring_items(items.flatten(1)),
+            self.decoded_objective.scoring_users(self.preference(self.decoder(visitors))),
         )
 
-    def recommendation_loss(self, users: Tensor, items: Tensor) -> Tensor:
-        """Eq. 17-18. The negatives of a user weigh as much together as its positive."""
-        scores = (self.preference(users)[:, None] * items.flatten(2)).sum(dim=-1)
-        return F.softplus(-scores[:, 0]).mean() + F.softplus(scores[:, 1:]).mean()
+
+def _cross_entropy(scores: Tensor) -> Tensor:
+    """Eq. 17-18. The negatives of a user weigh as much together as its positive."""
+    return F.softplus(-scores[:, 0]).mean() + F.softplus(scores[:, 1:]).mean()
 
 
 class DisCo(Model, contained=True):
@@ -238,6 +233,7 @@ class DisCo(Model, contained=True):
 
     config_class, domain_count = DisCoConfig, 2
     config: DisCoConfig
+    node_tables = "a.embedding", "b.embedding"
     overlap: Tensor
 
     def __init__(
@@ -277,42 +273,31 @@ class DisCo(Model, contained=True):
         return {name: weights[name] * (terms[0][name] + terms[1][name]) for name in terms[0]}
 
     def _encode(self, side: int, own: DomainBatch, other: DomainBatch) -> dict[str, Tensor]:
+        """The intents of every node of one domain that either domain's terms read."""
         domain, ids = self.domains[side], self.overlap[:, side]
-        nodes = {
-            "users": own.users,
-            "items": own.items + domain.users,
-            "pair_items": own.pair_items + domain.users,
-            "contrast_users": own.contrast_users,
-            "pairs_to_decode": ids[other.pairs],
-            "contrast_pairs_to_decode": ids[other.contrast_pairs],
-        }
-        if not domain.edges:
+        nodes = {"contrast_users": own.contrast_users, "contrast_pairs": ids[other.contrast_pairs]}
+        if not domain.objective.reads_every_row:
+            nodes["pairs"], nodes["users"] = ids[other.pairs], own.users
+            nodes["items"] = own.items + domain.users
+            nodes["pair_items"] = own.pair_items + domain.users
             return dict(zip(nodes, domain.intents(*nodes.values()), strict=True))
-        rate = self.config.dropout * self.training
-        z = domain.encoder(domain.adjacency.graph, domain.embedding, None, rate)
-        users, items = z.split([domain.users, z.shape[0] - domain.users])
-        wanted = {name: nodes[name] for name in ("contrast_users", "contrast_pairs_to_decode")}
-        wanted["pairs_to_decode"] = ids
-        rows = take_rows(users, torch.cat([*wanted.values()])).split(
-            [len(n) for n in wanted.values()]
-        )
-        return {"users": users, "items": items.flatten(1), **dict(zip(wanted, rows, strict=True))}
+        nodes["pairs"] = ids
+        users, items = domain.all_intents(self.config.dropout * self.training)
+        rows = take_rows(users, torch.cat([*nodes.values()])).split([*map(len, nodes.values())])
+        whole = {"users": users, "items": items, "pair_items": items}
+        return whole | dict(zip(nodes, rows, strict=True))
 
     def _terms(
         self, side: int, batch: DomainBatch, own: dict[str, Tensor], source: dict[str, Tensor]
     ) -> dict[str, Tensor]:
         config, domain = self.config, self.domains[side]
-        visitors = domain.decode(source["pairs_to_decode"])
-        if domain.edges and domain.shared_edges:
-            local = domain.edges(domain.preference(own["users"]), own["items"], self.ranks)
-            visiting = domain.shared_edges(domain.preference(visitors), own["items"], self.ranks)
-        else:
-            local = domain.recommendation_loss(own["users"], own["items"])
-            visiting = domain.recommendation_loss(visitors, own["pair_items"])
+        visitors = domain.preference(domain.decode(source["pairs"]))
+        local = domain.objective(domain.preference(own["users"]), own["items"].flatten(-2))
+        visiting = domain.decoded_objective(visitors, own["pair_items"].flatten(-2))
         recommendation = torch.lerp(local, visiting, config.decoded_share)
         if config.contrast_weight == 0:
             return {"recommendation": recommendation}
-        online, decoded = own["contrast_users"], domain.decode(source["contrast_pairs_to_decode"])
+        online, decoded = own["contrast_users"], domain.decode(source["contrast_pairs"])
         shared = self.overlap[batch.contrast_pairs, side]
         target, shared_target = domain.intents(batch.contrast_users, shared, momentum=True)
         walk = self._walk(shared_target, config.walk_alpha).mean(dim=0)
@@ -350,19 +335,9 @@ class DisCo(Model, contained=True):
             for average, online in pairs:
                 average.lerp_(online, 1 - self.config.momentum)
 
-    def start(self, interactions_a: Graph, interactions_b: Graph, overlap: Tensor) -> None:
-        """On one graph of both domains, so that the two begin in one space."""
-        if self.config.objective == "softmax":
-            graph, places = joint_graph(interactions_a, interactions_b, overlap)
-            graph = adjacency(graph.to(self.overlap.device)).graph
-            rows = whole_graph.spectral_start(graph, self.config.dim)
-            for domain, nodes in zip(self.domains, places, strict=True):
-                domain.embedding.data = rows[nodes.to(rows.device)]
-
     def calibrate(self, score: Callable[[], float]) -> None:
         for domain in self.domains:
-            if domain.shared_edges:
-                domain.shared_edges.calibrate(score)
+            domain.decoded_objective.calibrate(score)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         (group,), tables = super().parameter_groups(), [d.embedding for d in self.domains]
@@ -374,7 +349,7 @@ class DisCo(Model, contained=True):
 
     def batches(self, interactions_a: Graph, interactions_b: Graph, overlap: Tensor) -> Batches:
         config = self.config
-        size = 0 if config.objective == "softmax" else config.batch_size
+        size = 0 if self.a.objective.reads_every_row else config.batch_size
         sizes = size, config.batches_per_epoch, config.negatives, config.contrast_users
         return DomainBatches(interactions_a, interactions_b, overlap, *sizes)
 
@@ -407,22 +382,15 @@ class DisCo(Model, contained=True):
 
     def embeddings(self) -> list[Embeddings]:
         """Each domain's tables, without dropout. Inner products with `items` are the scores."""
-        z = [d.encoder(d.adjacency.graph, d.embedding, None) for d in self.domains]
-        users = [z[side][: domain.users] for side, domain in enumerate(self.domains)]
-        return [
-            domain.tables(users[side], z[side][domain.users :], users[1 - side])
-            for side, domain in enumerate(self.domains)
-        ]
+        (users_a, items_a), (users_b, items_b) = self.a.all_intents(), self.b.all_intents()
+        return [self.a.tables(users_a, items_a, users_b), self.b.tables(users_b, items_b, users_a)]
 
 
 def _correlation(z: Tensor) -> Tensor:
     """The mean distance of each user's K x K Gram matrix of unit intents from the identity."""
     units = unit(z)
-    return (
-        (units @ units.mT * (1 - torch.eye(z.shape[1], dtype=units.dtype, device=z.device)))
-        .abs()
-        .mean()
-    )
+    is_off_diagonal = 1 - torch.eye(z.shape[1], dtype=units.dtype, device=z.device)
+    return (units @ units.mT * is_off_diagonal).abs().mean()
 
 
 def _checked_overlap(overlap: Tensor, *graphs: Graph) -> Tensor:

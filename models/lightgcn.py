@@ -1,21 +1,17 @@
 """LightGCN (He et al., SIGIR 2020), the usual trained baseline."""
 
 import dataclasses
-from collections.abc import Callable, Collection
 from typing import Any, ClassVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from disen_ops import Graph, propagate
-from disen_ops.data.batches import Batches, NodeBatches
 from disen_ops.functional import take_rows
-from disen_ops.models import pilot, whole_graph
 from disen_ops.models.base import Model, adjacency, table_bytes
 from disen_ops.models.config import within
 from disen_ops.models.embeddings import Embeddings
-from disen_ops.models.whole_graph import Edges, RecipeConfig
+from disen_ops.models.recipe import RECIPE, RecipeConfig
 from disen_ops.randomness import generator
 
 
@@ -28,66 +24,43 @@ class LightGCNConfig(RecipeConfig):
     embedding_weight: float = 1e-3
     """On the batch's squared layer-0 rows, halved and divided by the batch size."""
 
-    PRESETS: ClassVar[dict[str, dict[str, Any]]] = {
-        "default": whole_graph.PRESET | {"layers": 2},
-        "bpr": {},
-    }
-
-    def applies(self, name: str) -> bool:
-        return super().applies(name) and (self.objective, name) != ("softmax", "embedding_weight")
+    PRESETS: ClassVar[dict[str, dict[str, Any]]] = {"default": RECIPE | {"layers": 2}, "bpr": {}}
+    PAPER_SETTINGS = ("embedding_weight",)
 
 
 class LightGCN(Model, contained=True):
+    """LightGCN on a [U, I] graph of interactions."""
+
     config_class = LightGCNConfig
     config: LightGCNConfig
+    node_tables = ("embedding",)
 
     def __init__(self, interactions: Graph, config: LightGCNConfig | None = None) -> None:
-        super().__init__(config or LightGCNConfig())
-        self.sizes = list(interactions.shape)
+        super().__init__(config := config or LightGCNConfig())
         self.adjacency = adjacency(interactions)
-        table = torch.empty(sum(self.sizes), self.config.dim)
+        table = torch.empty(sum(interactions.shape), config.dim)
         self.embedding = nn.Parameter(nn.init.xavier_uniform_(table, generator=generator()))
-        self.edges = Edges.of(interactions, self.config)
+        self.objective = config.objective_on(interactions)
         self.to(interactions.device)
 
-    @classmethod
-    def fitted(cls, config: LightGCNConfig, given: Collection[str], *graphs: Graph) -> Any:
-        return pilot.suited(config, given, *graphs)
-
-    def start(self, interactions: Graph) -> None:
-        if self.edges:
-            self.embedding.data = whole_graph.spectral_start(self.adjacency.graph, self.config.dim)
-
-    def calibrate(self, score: Callable[[], float]) -> None:
-        if self.edges:
-            self.edges.calibrate(score)
-
-    def batches(self, interactions: Graph) -> Batches:
-        count = self.config.batches_per_epoch
-        return NodeBatches(interactions, 0, count) if self.edges else super().batches(interactions)
-
     def encode(self) -> Tensor:
-        """The sum of the layers, from the inside out: e + A (e + A e)."""
-        total: Tensor = self.embedding
+        """The mean of the layers, summed from the inside out: e + A (e + A e)."""
+        total = share = self.embedding / (self.config.layers + 1)
         for _ in range(self.config.layers):
-            total = propagate(self.adjacency.graph, total).add_(self.embedding)
-        return total if self.edges else total / (self.config.layers + 1)
+            total = propagate(self.adjacency.graph, total).add_(share)
+        return total
 
     def embeddings(self) -> Embeddings:
-        tables = self.encode().split(self.sizes)
-        return self.edges.embeddings(*tables) if self.edges else Embeddings(*tables)
+        return self.objective.embeddings(self.encode())
 
-    def loss(self, users: Tensor, *items: Tensor) -> dict[str, Tensor]:
-        """For (users, positives, negatives). The softmax reads no batch."""
-        if self.edges:
-            return {"softmax": self.edges(*self.encode().split(self.sizes), self.ranks)}
-        nodes = torch.cat([users, *(ids + self.sizes[0] for ids in items)])
-        user, positive, negative = take_rows(self.encode(), nodes).unflatten(0, (3, -1))
-        penalty = take_rows(self.embedding, nodes).square().sum() / (2 * len(users))
-        return {
-            "bpr": F.softplus((user * (negative - positive)).sum(dim=-1)).mean(),
-            "embedding": self.config.embedding_weight * penalty,
-        }
+    def loss(self, *batch: Tensor) -> dict[str, Tensor]:
+        """For a batch of (users, positives, negatives)."""
+
+        def penalty(nodes: Tensor) -> Tensor:
+            squares = take_rows(self.embedding, nodes).square().sum()
+            return self.config.embedding_weight * squares / (2 * len(batch[0]))
+
+        return self.objective.terms(self.encode(), batch, penalty)
 
     @classmethod
     def peak_bytes(cls, config: LightGCNConfig, interactions: Graph) -> float:

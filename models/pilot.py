@@ -4,32 +4,24 @@ The best temperature runs from 0.1 to 0.8, and no statistic of the graph that we
 it. A few steps of a narrow LightGCN do, on training edges that are kept from it.
 """
 
-import dataclasses
 import functools
-from collections.abc import Collection
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from disen_ops import Graph, propagate, topk
-from disen_ops.models.base import Ranks
-from disen_ops.models.whole_graph import (
-    Edges,
-    RecipeConfig,
-    spectral_start,
-)
+from disen_ops.common.climbing import climb_one
+from disen_ops.models.objectives import WholeGraphSoftmax, spectral_start
 from disen_ops.ops.unit import unit
 from disen_ops.randomness import generator
 
-_RUNGS = range(-2, 6)
-_LEAN = 0.3  # in rungs: a wider model, trained for longer on more edges, does best a little lower
+_LEVELS = range(-1, 5)  # each is 1.4 times the temperature of the one before
+_LEAN = 0.3  # in levels: a wider model, trained for longer on more edges, does best a little lower
 _WIDTH, _USERS, _HELD_SHARE, _FEWEST_HELD, _DEPTH = 64, 4_000, 0.15, 100, 60
-Recipe = TypeVar("Recipe", bound=RecipeConfig)
 
 
-def _temperature(rung: float) -> float:
-    return float(round(0.14 * 2 ** (rung / 2), 2))
+def _temperature(level: float) -> float:
+    return float(round(0.14 * 2 ** (level / 2), 2))
 
 
 class _Pilot:
@@ -46,12 +38,12 @@ class _Pilot:
         return tuple(total.split(list(self.rest.shape)))
 
     def trial(self, temperature: float) -> float:
-        edges = Edges(self.rest, RecipeConfig(score_temperature=temperature, batch_size=256))
+        softmax = WholeGraphSoftmax(self.rest, 256, self.steps, temperature)
         adam = torch.optim.Adam([table := nn.Parameter(self.start.clone())], 0.06, fused=True)
         for _ in range(self.steps):
             adam.zero_grad()
             with torch.enable_grad():
-                edges(*self._encoded(table), Ranks()).backward()
+                softmax(*self._encoded(table)).backward()
             adam.step()
         users, items = self._encoded(table.detach())
         return self._quality(unit(users[self.asked]), unit(items))
@@ -64,10 +56,8 @@ class _Pilot:
         return float((1 / (place + 20) / self.held.degrees()[rows[edge]]).sum())
 
 
-def suited(config: Recipe, given: Collection[str], interactions: Graph) -> Recipe:
-    """The config with its temperature chosen, unless that was `given`."""
-    if config.objective != "softmax" or "score_temperature" in given:
-        return config
+def best_temperature(interactions: Graph) -> float | None:
+    """None if there are too few edges to tell."""
 
     def draws(count: int) -> Tensor:
         return interactions.weight.new_empty(count).uniform_(
@@ -78,16 +68,13 @@ def suited(config: Recipe, given: Collection[str], interactions: Graph) -> Recip
     is_held = draws(interactions.num_edges) < _HELD_SHARE
     is_held &= asked.repeat_interleave(interactions.degrees())
     if is_held.sum() < _FEWEST_HELD:
-        return config
+        return None
     pilot = _Pilot(interactions, asked.nonzero()[:, 0], is_held)
-    trial = functools.cache(lambda rung: pilot.trial(_temperature(rung)))
-    rung, step = (1, 1) if trial(1) > trial(0) else (0, -1)
-    while rung + 2 * step in _RUNGS and trial(rung + step) > trial(rung):
-        rung += step
+    trial = functools.cache(lambda level: pilot.trial(_temperature(level)))
+    level = climb_one(0, _LEVELS, trial)
     if pilot.is_small:  # its figures are noisy, and its trials cost nothing
-        rung = max(_RUNGS[1:-1], key=lambda r: trial(r - 1) + 2 * trial(r) + trial(r + 1))
-    low, middle, high = (trial(rung + offset) for offset in (-1, 0, 1))
+        level = max(_LEVELS, key=lambda r: trial(r - 1) + 2 * trial(r) + trial(r + 1))
+    low, middle, high = (trial(level + offset) for offset in (-1, 0, 1))
     # The top of a parabola. A flat one's top would be noise, so it is bent toward the middle.
     offset = (high - low) / 2 / max(2 * middle - low - high, 0.08 * middle, 1e-9)
-    temperature = _temperature(rung + min(max(offset, -1), 1) - _LEAN)
-    return dataclasses.replace(config, score_temperature=temperature)
+    return _temperature(level + min(max(offset, -1), 1) - _LEAN)

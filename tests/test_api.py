@@ -44,7 +44,8 @@ def test_learns_and_keeps_its_best_validation_epoch(runs, model):
         assert low < ours["recall@20"] < high
     best = max(run.history, key=lambda record: record["score"])
     assert metrics["best_epoch"] == best["epoch"]
-    assert Validation(run.measured.problems, 0)(run.measured.tables)["valid"] == best["valid"]
+    problems, tables = zip(*((each.problem, each.tables) for each in run.measured), strict=True)
+    assert Validation(problems, 0)(tables)["valid"] == best["valid"]
     assert [
         json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()
     ] == run.history
@@ -139,7 +140,8 @@ def test_a_non_finite_loss_keeps_the_last_good_state(tmp_path, monkeypatch):
 def test_a_saved_run_is_enough_by_itself(runs, model, tmp_path):
     run = runs[model][0]
     run.save(tmp_path)
-    assert {path.suffix for path in tmp_path.iterdir()} == {".json", ".jsonl", ".safetensors"}
+    files = [path for path in tmp_path.iterdir() if path.name != ".run-lock"]
+    assert {path.suffix for path in files} == {".json", ".jsonl", ".safetensors"}
     assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
     loaded = disen_ops.load(tmp_path)
     assert_same_bits(loaded, run)
@@ -266,7 +268,7 @@ def test_moments_are_checked_against_the_exact_loss_each_epoch(monkeypatch):
         assert 0 < ours["moments_error"]["loss"] < ours["moments_error"]["gradient"] < 0.05
         assert ours["loss"] != true["loss"]
         assert ours["loss"] == pytest.approx(true["loss"], rel=0.01)
-    monkeypatch.setattr("disen_ops.models.dccf.MOMENTS_TOLERANCE", 1e-6)
+    monkeypatch.setattr("disen_ops.models.moments.TOLERANCE", 1e-6)
     with pytest.warns(RuntimeWarning, match="train with contrast_method=exact"):
         disen_ops.fit(FILMS, **settings, contrast_method="moments")
     with pytest.raises(ValueError, match="moments needs a temperature of 1 or more"):

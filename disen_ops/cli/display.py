@@ -14,7 +14,7 @@ from disen_ops.cli.host import keeping_freed_memory
 from disen_ops.data.summary import describe
 from disen_ops.evaluation.comparison import tabulated
 from disen_ops.evaluation.statistics import FEWEST_USERS
-from disen_ops.runs.run_folder import Record, diagnostics
+from disen_ops.training.run import Record, diagnostics
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -77,6 +77,8 @@ class TrainingDisplay:
 
     def start(self, description: dict[str, Any], done: int, steps: int) -> None:
         self.console.print("\n".join(describe(description["data"])), soft_wrap=True)
+        if self.log:
+            self.console.print("each epoch's figures are those of the model alone")
         self.bound_growth = self.stack.enter_context(keeping_freed_memory())
         self.epochs = description["config"]["epochs"]
         self.task = self.bar.add_task(self._title(done), total=steps)

@@ -3,8 +3,7 @@
 import collections
 import json
 import sys
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -40,10 +39,14 @@ def _load(run: Path, device: str = "cpu", model: str | None = None) -> "Recommen
     return recommender
 
 
-def _ids(file: Path | None) -> list[str] | None:
-    from disen_ops.data.read.text import read_lines
+def _ids(file: Path | None, known: Iterable[Sequence[str]]) -> list[str] | None:
+    from disen_ops.data.read.id_files import read_ids
 
-    return None if file is None else list(read_lines(file))
+    return None if file is None else read_ids(file, set().union(*known))
+
+
+def _item_ids(file: Path | None, run: "Recommender") -> list[str] | None:
+    return _ids(file, (problem.domain.item_ids for problem in run.problems))
 
 
 def _check_format(file_format: str) -> None:
@@ -67,6 +70,8 @@ def _print(found: "Recommendations", file_format: str, is_fallback: Callable[[st
             )
         else:
             _note(f"{_some(users)}: {domain} items, scored by {source}")
+    if had := found.already_had:
+        _note(f"left out of --items, as the user has had or rated them already: {had:,}")
     if unknown := found.unknown_items:
         _note(f"skipped {len(unknown):,} unknown item{'s' * (len(unknown) > 1)}: {_some(unknown)}")
     getattr(found, f"write_{file_format}")(sys.stdout)
@@ -97,14 +102,16 @@ def recommend(
             "say who to recommend for: --user or --users, or --all, or --item for someone new"
         )
     _check_format(file_format)
-    asked, only = None if everyone else [*(user or ()), *(_ids(users) or ())], _ids(items)
-    how: dict[str, Any] = {"exclude": _ids(exclude), "domain": domain, "using": using}
     loaded = _load(run, device, model)
+    listed = _ids(users, (problem.domain.user_ids for problem in loaded.problems))
+    asked = None if everyone else [*(user or ()), *(listed or ())]
+    only = _item_ids(items, loaded)
+    how: dict[str, Any] = {"exclude": _item_ids(exclude, loaded), "domain": domain, "using": using}
     if item:
         found = loaded.recommend_new(item, k, among=only, **how)
     else:
         found = loaded.recommend(asked, k, only, **how)
-    sides = loaded.served.sides
+    sides = loaded.catalogues
     _print(found, file_format, lambda name: sides[loaded.side(name)].pick(using) != "popularity")
 
 
@@ -126,7 +133,8 @@ def similar(
     from disen_ops.serving.results import Recommendations
 
     _check_format(file_format)
-    filters, loaded = (_ids(items), _ids(exclude)), _load(run, device, model)
+    loaded = _load(run, device, model)
+    filters = _item_ids(items, loaded), _item_ids(exclude, loaded)
     lists = [loaded.similar(each, k, *filters, domain=domain, using=using) for each in item]
     found = Recommendations.interleaved(lists, list(range(len(lists))))
     _print(found.skipping(list(lists[0].unknown_items)), file_format, lambda _: True)
@@ -142,12 +150,18 @@ def explain(
     model: Class = None,
 ) -> None:
     """Print the user's items that speak for an item, as CSV: item,share."""
-    from disen_ops.serving.results import csv_field
+    from disen_ops.serving.results import csv_field, tell_of_formulas
 
     _check_format(file_format)
-    if not (reasons := _load(run, model=model).explain(user, item, domain=domain, using=using)):
-        _note(f"nothing in the history of {user!r} speaks for {item!r}")
+    reasons = _load(run, model=model).explain(user, item, domain=domain, using=using)
+    if reasons.scorer.endswith("popularity"):
+        _note(f"{user!r} gets items by their popularity, so its history is no reason for {item!r}")
+    elif reasons:
+        _note(f"these are the reasons of {reasons.scorer}")
+    else:
+        _note(f"for {reasons.scorer}, nothing in the history of {user!r} speaks for {item!r}")
     if file_format == "csv":
+        tell_of_formulas((reason.item for reason in reasons), "jsonl")
         print("item,share", *(f"{csv_field(r.item)},{r.share:.6g}" for r in reasons), sep="\n")
     else:
         sys.stdout.writelines(json.dumps(reason._asdict()) + "\n" for reason in reasons)
@@ -178,8 +192,7 @@ def update(
     if "min_rating" in options:
         options["min_rating"] = float(options["min_rating"])
     old = _load(run, device, model)
-    with keeping_freed_memory(), warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: _note(str(message))
+    with keeping_freed_memory():
         new = old.update(tuple(events), out, domain=domain, overwrite=overwrite, **options)
     if new.metrics != old.metrics:
         told = new.metrics["learned"]["updates"][-1]
@@ -202,7 +215,10 @@ def evaluate(
     from disen_ops.evaluation.protocols import by_domain, held_out_parts
 
     loaded = _load(run, device, model)
-    parts, sides = held_out_parts(loaded.measured.problems) or ["test"], loaded.served.sides
+    parts, sides = (
+        held_out_parts([s.problem for s in loaded.measured]) or ["test"],
+        loaded.catalogues,
+    )
     parts += [] if k else loaded.metrics.get("learned", {}).get("before_test", [])
     metrics = {part: loaded.evaluate(part, cutoffs=k, using=using) for part in parts}
     used = by_domain([s.problem.name for s in sides], [s.label(s.pick(using)) for s in sides])
@@ -231,13 +247,11 @@ def report(
     model: Class = None,
 ) -> None:
     """Write one self-contained HTML page about a run."""
-    from disen_ops.common import files
     from disen_ops.report.page import render
     from disen_ops.report.titles import read_titles
     from disen_ops.runs import outputs
 
     loaded, out = _load(run, model=model), out or run / "report.html"
     titles = read_titles(item_names, loaded) if item_names else {}
-    page = render(loaded, titles)
-    outputs.write({out: files.text(page)}, run, overwrite=overwrite)
+    outputs.write_report(loaded, out, render(loaded, titles), overwrite=overwrite)
     print(out)

@@ -6,8 +6,12 @@ from typing import Any
 import torch
 
 from disen_ops.data.split import CrossSplit, Split
+from disen_ops.graph import Graph
 
 Data = Split | CrossSplit
+
+HEAVIEST = 10
+"""In training, a weight counts as at most this many times the median one."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +50,14 @@ def problems_of(data: Data, device: torch.device) -> list[Problem]:
     ]
 
 
+def _tamed(graph: Graph) -> Graph:
+    """Else one wrong row, or one user who leaves a song on repeat, would take the whole loss."""
+    if graph.weight.max() <= HEAVIEST * graph.weight.min():
+        return graph
+    return graph.with_weight(graph.weight.clamp(max=HEAVIEST * graph.weight.median()))
+
+
 def graphs_of(data: Data) -> list[Any]:
     """What a model is built from: each domain's training graph, and with two, their overlap."""
-    graphs = [domain.train for domain in domains_of(data)]
+    graphs = [_tamed(domain.train) for domain in domains_of(data)]
     return [*graphs, data.overlap()] if isinstance(data, CrossSplit) else graphs

@@ -5,30 +5,13 @@ from typing import Any
 
 from disen_ops.data.problem import Problem
 from disen_ops.data.split import union
-from disen_ops.evaluation.blending import tune
+from disen_ops.evaluation.blending import choose_blend
 from disen_ops.evaluation.protocols import Judge, by_domain, judge_of, some_users
-from disen_ops.evaluation.sampled import KEPT_ROWS
 from disen_ops.evaluation.statistics import FEWEST_USERS
-from disen_ops.models.embeddings import Embeddings
-from disen_ops.scoring.contenders import PERSONAL, Contenders
+from disen_ops.scoring.scorers import PERSONAL, Scorers
 
 Scored = dict[str, tuple[dict[str, float], dict[str, Any]]]
 """For each scorer: its metrics on one part of one problem, and their intervals."""
-
-MOST_PAIRS, ENOUGH_USERS = 2**32, 20_000
-"""Past this many users times items, a sample of at least so many users is judged."""
-_ENOUGH_COLD_USERS = 1000
-
-
-def _sample_size(problem: Problem) -> int:
-    """How many users to judge; 0 for all."""
-    split = problem.split
-    users = int((split.valid.degrees() + split.test.degrees()).count_nonzero())
-    most = max(ENOUGH_USERS, MOST_PAIRS // len(split.item_ids))
-    if problem.is_cold:  # each row has negatives of its own, which should be drawn only once
-        rows = max(split.valid.num_edges, split.test.num_edges, 1)
-        most = min(most, max(_ENOUGH_COLD_USERS, int(0.9 * KEPT_ROWS * users / rows)))
-    return most if most < users else 0
 
 
 def judge_for(problem: Problem, seed: int, chosen: dict[str, Any]) -> Judge:
@@ -45,30 +28,35 @@ def judge_for(problem: Problem, seed: int, chosen: dict[str, Any]) -> Judge:
     return judge_of(problem, seed)
 
 
-def scored(judge: Judge, scorers: Contenders, part: str, *, baselines: bool) -> Scored:
+def _scored(judge: Judge, scorers: Scorers, part: str, *, baselines: bool) -> Scored:
+    """The figures of the model, and of the `baselines`. It records how many users they are of."""
+    scorers.chosen[f"{part}_users"] = int(judge.held_out(part).degrees().count_nonzero())
     names = scorers.names if baselines else ["model"]
     return {name: judge(scorers[name], part) for name in names}
 
 
-def validated(
-    problem: Problem, tables: Embeddings, seed: int, *, baselines: bool, has_valid: bool
-) -> tuple[Contenders, Scored]:
-    """The scorers with every choice made, and their figures on validation."""
-    chosen: dict[str, Any] = {"domain": problem.name, "serves": "model"}
-    if most := _sample_size(problem):
+def validated(scorers: Scorers, seed: int, *, baselines: bool) -> Scored:
+    """Makes every choice in `scorers.chosen`, and gives the figures on validation."""
+    problem, chosen = scorers.problem, scorers.chosen
+    whole = judge_of(problem, seed)
+    if most := whole.sample_size():
         chosen["judged_users"] = most
-    judge, scorers = judge_for(problem, seed, chosen), Contenders(problem, tables, chosen)
     if baselines:
-        tune(judge_of(problem, seed), scorers)
-    if not has_valid:
-        return scorers, {}
-    figures = scored(judge, scorers, "valid", baselines=baselines)
-    chosen["valid_users"] = int(judge.problem.split.valid.degrees().count_nonzero())
+        choose_blend(whole, scorers)
+    if not problem.split.valid.num_edges:
+        return {}
+    judge = judge_for(problem, seed, chosen)
+    figures = _scored(judge, scorers, "valid", baselines=baselines)
     if baselines and chosen["valid_users"] < FEWEST_USERS:
         chosen["serves"] = "blend"
     elif baselines:  # a tie goes to the first
         chosen["serves"] = max([*PERSONAL, *figures], key=lambda n: figures[n][0][judge.criterion])
-    return scorers, figures
+    return figures
+
+
+def tested(scorers: Scorers, seed: int, *, baselines: bool) -> Scored:
+    judge = judge_for(scorers.problem, seed, scorers.chosen)
+    return _scored(judge, scorers, "test", baselines=baselines)
 
 
 def gathered(selection: list[dict[str, Any]], parts: dict[str, list[Scored]]) -> dict[str, Any]:
@@ -104,14 +92,8 @@ def tabulated(model: str, metrics: dict[str, Any]) -> list[tuple[str, dict[str, 
         **({"blend": metrics["blend"]} if "blend" in metrics else {}),
     }
     domains = [chosen["domain"] for chosen in metrics["selection"]]
-    return [
-        (
-            part,
-            {
-                name: m[part][domain] if domains[1:] else m[part]
-                for name, m in methods.items()
-                if part
-            },
-        )
-        for domain in domains
-    ]
+    if not part:
+        return [("", {})] * len(domains)
+    if not domains[1:]:
+        return [(part, {name: each[part] for name, each in methods.items()})]
+    return [(part, {name: each[part][d] for name, each in methods.items()}) for d in domains]

@@ -1,7 +1,7 @@
 """How a problem's rankings are judged."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from disen_ops.data.problem import Problem
 from disen_ops.evaluation.ranking import AllItemRanking
-from disen_ops.evaluation.sampled import SampledRanking
+from disen_ops.evaluation.sampled import KEPT_ROWS, SampledRanking
 from disen_ops.evaluation.statistics import intervals, means
 from disen_ops.evaluation.twins import twin_rows
 from disen_ops.graph import Graph
@@ -19,25 +19,58 @@ Ranking = AllItemRanking | SampledRanking
 View = tuple[dict[str, Tensor], Tensor]
 """Each metric for some rows, and those rows' users."""
 
+MOST_PAIRS, ENOUGH_USERS = 2**32, 20_000
+"""Past this many users times items, a sample of at least so many users is judged."""
+_ENOUGH_COLD_USERS = 1000
+_FEW_LISTS = 5
+
 
 class Judge:
     """Within one domain: all items are ranked, and Recall@20 decides."""
 
     cutoffs: Sequence[int] = (20, 40)
-    criterion = "recall@20"
+    headline = "recall@20"
 
     def __init__(self, problem: Problem, seed: int) -> None:
         self.problem, self.seed = problem, seed
         self._rankings: dict[tuple[Any, ...], Ranking] = {}
         self._plain_rows: dict[str, Tensor] = {}  # by part, the held-out rows that have no twin
 
+    @property
+    def criterion(self) -> str:
+        """The figure that decides. Where a few lists hold the whole catalogue, every scorer finds
+        nearly every item, so their order must count."""
+        is_small = len(self.problem.split.item_ids) <= _FEW_LISTS * self.cutoffs[0]
+        return f"ndcg@{self.cutoffs[0]}" if is_small else self.headline
+
+    def held_out(self, part: str) -> Graph:
+        return self.problem.split.part(part)
+
+    def sample_size(self) -> int:
+        """How many users to judge; 0 for all."""
+        split = self.problem.split
+        users = int((split.valid.degrees() + split.test.degrees()).count_nonzero())
+        most = self._most_users(users)
+        return most if most < users else 0
+
+    def _most_users(self, users: int) -> int:
+        return max(ENOUGH_USERS, MOST_PAIRS // len(self.problem.split.item_ids))
+
+    def rating(self, held_out: Graph) -> Callable[[Scorer], float]:
+        """For a search: the sum of several metrics, which is steadier than one."""
+        ranking = self._all_items(held_out, "valid", self.cutoffs)
+        return lambda scorer: sum(each.sum().item() for each in ranking(scorer).values())
+
     def ranking(self, part: str, cutoffs: Sequence[int] | None = None) -> Ranking:
         cutoffs = cutoffs or self.cutoffs
         if (key := (part, *cutoffs)) not in self._rankings:
-            self._rankings[key] = self.ranking_of(self.problem.split.part(part), part, cutoffs)
+            self._rankings[key] = self.ranking_of(self.held_out(part), part, cutoffs)
         return self._rankings[key]
 
     def ranking_of(self, held_out: Graph, part: str, cutoffs: Sequence[int]) -> Ranking:
+        return self._all_items(held_out, part, cutoffs)
+
+    def _all_items(self, held_out: Graph, part: str, cutoffs: Sequence[int]) -> AllItemRanking:
         device, masked = self.problem.device, self.problem.split.masked(part)
         return AllItemRanking(held_out.to(device), masked.to(device), cutoffs)
 
@@ -60,15 +93,28 @@ class ColdJudge(Judge):
     """Across two domains: each held-out item is ranked among 999 others, and HR@10 decides."""
 
     cutoffs = (10,)
-    criterion = "hr@10"
+    headline = "hr@10"
+
+    def _most_users(self, users: int) -> int:
+        """Each row has negatives of its own, which should be drawn only once."""
+        rows = max(self.problem.split.valid.num_edges, self.problem.split.test.num_edges, 1)
+        most = max(_ENOUGH_COLD_USERS, int(0.9 * KEPT_ROWS * users / rows))
+        return min(most, super()._most_users(users))
+
+    def rating(self, held_out: Graph) -> Callable[[Scorer], float]:
+        """The first ten among 1,000 are the first hundredth of all items, without the luck."""
+        cutoffs = [min(max(10, held_out.shape[1] // share), 1000) for share in (100, 50)]
+        ranking = self._all_items(held_out, "valid", cutoffs)
+        rows = ranking.held_out.degrees()[ranking.users]
+        return lambda scorer: sum((each * rows).sum().item() for each in ranking(scorer).values())
 
     def ranking_of(self, held_out: Graph, part: str, cutoffs: Sequence[int]) -> Ranking:
         return SampledRanking(held_out.to(self.problem.device), self.seed, cutoffs)
 
     def _views(self, ranking: Ranking, scorer: Scorer, part: str) -> list[View]:
         problem = self.problem
-        held_out, sampled = problem.split.part(part), ranking(scorer)
-        whole = super().ranking_of(held_out, part, ranking.cutoffs)
+        held_out, sampled = self.held_out(part), ranking(scorer)
+        whole = self._all_items(held_out, part, ranking.cutoffs)
         views = [
             (sampled, ranking.users),
             ({f"all_items_{name}": value for name, value in whole(scorer).items()}, whole.users),
@@ -112,8 +158,8 @@ class Validation:
         judges = [judge_of(problem, seed) for problem in problems]
         self.names, self.criterion = [p.name for p in problems], judges[0].criterion
         self.rankings = [
-            judge.ranking_of(some_users(p.split.valid, most_users, seed), "valid", judge.cutoffs)
-            for judge, p in zip(judges, problems, strict=True)
+            j.ranking_of(some_users(j.held_out("valid"), most_users, seed), "valid", j.cutoffs)
+            for j in judges
         ]
 
     def __call__(self, scorers: Sequence[Scorer]) -> dict[str, Any]:

@@ -82,7 +82,7 @@ def masked_encoder(
     Under bfloat16 autocast, that kernel reads neighbours in 16 bits where it is quicker.
     """
     intent_mask = intent_mask and bool(prototypes)
-    if layers > 0 and (local_mask or intent_mask) and _has_kernel(graph, *tables, *prototypes):
+    if has_kernel(graph, tables, prototypes, layers, local_mask, intent_mask):
         return _fused(graph, tables, prototypes, layers, local_mask, intent_mask, rows)
     found, views = masked_layers(
         graph,
@@ -106,9 +106,20 @@ def _total(terms: list[Tensor]) -> Tensor:
     return total
 
 
-def _has_kernel(graph: Graph, *tensors: Tensor) -> bool:
+def has_kernel(
+    graph: Graph,
+    tables: Sequence[Tensor],
+    prototypes: Sequence[Tensor],
+    layers: int,
+    local_mask: bool,
+    intent_mask: bool,
+) -> bool:
+    """Whether `masked_encoder` would run as one kernel."""
+    tensors = *tables, *prototypes
     return (
-        not torch.compiler.is_compiling()
+        layers > 0
+        and (local_mask or (intent_mask and bool(prototypes)))
+        and not torch.compiler.is_compiling()
         and isinstance(graph, Graph)
         and graph.cols is graph.t_cols
         and graph.offsets is graph.t_offsets

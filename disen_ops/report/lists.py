@@ -24,7 +24,7 @@ def _users(run: Recommender, side: int) -> list[int]:
 
 
 def coverage(run: Recommender, side: int) -> Iterator[str]:
-    problem, scorers = run.problems[side], run.served.sides[side].scorers
+    problem, scorers = run.problems[side], run.scorers[side]
     users = [problem.split.user_ids[user] for user in _users(run, side)]
     counts = problem.domain.train.T.degrees()
     head = counts.topk(max(1, len(counts) // 100)).indices.numpy()
@@ -54,8 +54,7 @@ def samples(run: Recommender, side: int, titles: Mapping[str, str]) -> Iterator[
     for number in dict.fromkeys(users[place] for place in places):
         user, rows = problem.split.user_ids[number], []
         for row in run.recommend(user, _SHOWN, domain=problem.name):
-            is_popular = row.source.endswith("popularity")
-            reasons = [] if is_popular else run.explain(user, row.item, domain=problem.name)
+            reasons = run.explain(user, row.item, domain=problem.name)
             told = [f"{titles.get(r.item, r.item)} ({r.share:.0%})" for r in reasons[:_REASONS]]
             why = f"because of {' and '.join(told)}" if told else "popular with others"
             rows.append(box("li", tag("b", titles.get(row.item, row.item)), tag("small", why)))

@@ -12,8 +12,8 @@ from disen_ops.reference import unit
 from disen_ops.report import charts, lists
 from disen_ops.report.markup import row_of, table, tag
 from disen_ops.report.quality import Quality
-from disen_ops.runs.run_folder import diagnostics
 from disen_ops.serving.recommender import Recommender
+from disen_ops.training.run import diagnostics
 
 _TOP_ITEMS = 5
 
@@ -37,7 +37,7 @@ def render(run: Recommender, titles: Mapping[str, str] | None = None) -> str:
     for side in range(len(problems)):
         body += _intents(run, side, titles)
     body += [tag("h3", "Settings"), table(["setting", "value"], run.description["config"].items())]
-    style = resources.files(__package__).joinpath("style.css").read_text()
+    style = resources.files(__package__).joinpath("style.css").read_text("utf-8")
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -49,6 +49,12 @@ def render(run: Recommender, titles: Mapping[str, str] | None = None) -> str:
 
 def _learned(run: Recommender) -> Iterator[str]:
     record = run.metrics.get("learned", {})
+    if any(each.chosen.get("migrated") for each in run.scorers):
+        yield tag(
+            "p",
+            "An earlier version trained this run. The tables have the figures of that version's"
+            " item walk and blend, and the sentences and lists are of today's.",
+        )
     if record.get("after_test") or record.get("updates"):
         count = len(record["updates"])
         yield tag(

@@ -46,8 +46,8 @@ class Quality:
 
     def __init__(self, run: Recommender, side: int) -> None:
         self.run, self.side, self.judge = run, side, run.judges[side]
-        self.scorers = run.measured.sides[side].scorers
-        self.serves, self.criterion = self.scorers.chosen["serves"], self.judge.criterion
+        self.scorers = run.measured[side]
+        self.serves, self.criterion = self.scorers.chosen["serves"], self.judge.headline
         self.part, self.figures = tabulated("model", run.metrics)[side] if run.metrics else ("", {})
         if self.part:
             self.ranking = self.judge.ranking(self.part)
@@ -121,7 +121,7 @@ class Quality:
             return
         problem, ranking = self.judge.problem, self.ranking
         names = [n for n in dict.fromkeys([self.serves, "model", "popularity"]) if n in self.rows]
-        held_out = problem.split.part(self.part)
+        held_out = self.judge.held_out(self.part)
         by_user = by_edge = {plain_name(name): self.rows[name] for name in names}
         if isinstance(ranking, AllItemRanking):
             owner = torch.repeat_interleave(held_out.degrees()[self.users])

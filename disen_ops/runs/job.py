@@ -6,39 +6,30 @@ import pickle
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from disen_ops import backends
 from disen_ops.common.errors import Option, RunError
-from disen_ops.models import Model
 from disen_ops.runs.run_folder import (
     CHECKPOINT,
-    Record,
     RunFolder,
     read_description,
     read_tensors,
 )
 from disen_ops.runs.store import Snapshot
 from disen_ops.training import distributed
+from disen_ops.training.building import built
 from disen_ops.training.plan import Plan, Request, difference, planned
 from disen_ops.training.resources import job_bytes, require_memory
-from disen_ops.training.trainer import Trainer, built
+from disen_ops.training.run import AnyRun, Record, all_scorers
+from disen_ops.training.trainer import Trainer
 
 Callback = Callable[[Record], object]
 """Called with each epoch's record. If it has the methods, also `start(description, epochs_done,
 steps_per_epoch)` before the first, and `step()` after each step."""
-
-
-class Trained(NamedTuple):
-    """The model at its best epoch, all the epochs, which that was, and the steps up to it."""
-
-    model: Model
-    history: list[Record]
-    best_epoch: int
-    steps: int
 
 
 class Job:
@@ -124,7 +115,8 @@ class Job:
                 f" {trainer.best_epoch}; more epochs need a higher patience too"
             )
 
-    def train(self, callback: Callback | None) -> Trained:
+    def train(self, callback: Callback | None, kind: type[AnyRun]) -> tuple[AnyRun, int, int]:
+        """The run at its best epoch, which epoch that was, and the steps up to it."""
         plan, trainer = self.plan, self.trainer
         del self.trainer  # so that Adam's state ends with this call
         steps = len(trainer.batches)
@@ -141,8 +133,10 @@ class Job:
                 if callback:
                     callback(record)
             trainer.keep_best()
-        kept = trainer.best_epoch
-        return Trained(trainer.model.eval(), trainer.history, kept, kept * steps)
+        model, data = trainer.model.eval(), plan.data
+        scorers = all_scorers(data, model, None, self.device)
+        run = kind(plan.description, trainer.history, {}, data, scorers, model, data, plan.model)
+        return run, trainer.best_epoch, trainer.best_epoch * steps
 
     def _stage_checkpoint(self, trainer: Trainer) -> None:
         if self.folder:

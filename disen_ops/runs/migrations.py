@@ -2,10 +2,12 @@
 
 import contextlib
 import json
+import math
+import re
 from pathlib import Path
 from typing import Any
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _FILES_OF_1 = (
     "run.json",
     "data.json",
@@ -24,6 +26,13 @@ FILES = (
     "measured.safetensors",
 )
 _LATER_SETTINGS = {"disco": {"decoder_noise": 0.0}}  # as version 1 trained before it had them
+_BLEND_FOR_1 = {
+    "walk_weight": 9.0,
+    "popularity_weight": 0.15,
+    "sharpness": 1.5,
+    "likeness": 4.0,
+    "migrated": True,
+}
 
 
 def upgraded(description: dict[str, Any], version: int) -> dict[str, Any]:
@@ -38,6 +47,26 @@ def upgraded(description: dict[str, Any], version: int) -> dict[str, Any]:
         description["data_options"] = options
         description["backends"] = {}
     return description
+
+
+def upgraded_metrics(metrics: dict[str, Any], description: dict[str, Any]) -> dict[str, Any]:
+    """The content of metrics.json. That of format 1 may since have been saved in a later one."""
+    for chosen in metrics["selection"]:
+        if "walk" in chosen and "sharpness" not in chosen:  # its weight meant something else
+            chosen |= _BLEND_FOR_1
+    if "learned" not in metrics:
+        config, data = description["config"], description["data"]
+        edges = max(domain["train"] for domain in data.get("domains", [data]))
+        batches = config["batches_per_epoch"] or math.ceil(edges / config["batch_size"])
+        steps = metrics["best_epoch"] * batches
+        metrics["learned"] = {"steps": steps, "before_test": [], "after_test": [], "updates": []}
+    return metrics
+
+
+def upgraded_key(key: str) -> str:
+    """A tensor's name in a model's state. Format 2 had other names for the objectives."""
+    key = re.sub(r"\bshared_edges(?=\.popularity$)", "decoded_objective", key)
+    return re.sub(r"\bedges(?=\.popularity$)", "objective", key)
 
 
 def _begins(path: Path, start: bytes) -> bool:
@@ -59,22 +88,3 @@ def implied_manifest(folder: Path) -> dict[str, str | None]:
         if (folder / name).exists()
         and (name != "data.json" or _begins(folder / name, b'[{"name": '))
     }
-
-
-def implied_outputs(folder: Path) -> list[Path]:
-    """The report and the export that version 1 wrote into a run's folder, with no record."""
-    if not implied_manifest(folder) or (folder / "checksums.json").exists():
-        return []
-    starts = {"csv": b"id,d0", "npz": b"PK"}
-    found = [
-        path
-        for table in ("users", "items", "decoded_users")
-        for side in ("", "a_", "b_")
-        for suffix, start in starts.items()
-        if _begins(path := folder / "embeddings" / f"{side}{table}.{suffix}", start)
-    ]
-    with contextlib.suppress(OSError, ValueError, KeyError):
-        fingerprint = json.loads((folder / "run.json").read_bytes())["data"]["fingerprint"]
-        if f"<p>Fingerprint {fingerprint};".encode() in (folder / "report.html").read_bytes():
-            found.append(folder / "report.html")
-    return found

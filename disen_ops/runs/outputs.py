@@ -11,24 +11,17 @@ import re
 import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from disen_ops.common import files
 from disen_ops.common.errors import Notice, Option, RunError
 from disen_ops.runs import migrations
-from disen_ops.runs.run_folder import Record, RunFolder
+from disen_ops.runs.run_folder import RunFolder
 from disen_ops.runs.store import MANIFEST
+from disen_ops.training.run import Run
 
 ABOUT = "about.json"
 _SEAL = re.compile(rb"<!-- disen_ops model (?P<model>\w+) checksum (?P<checksum>\w+) -->\n")
-
-
-class Run(Protocol):
-    """What the outputs are made from: a `Recommender`."""
-
-    path: Path | None
-    history: list[Record]
-    metrics: dict[str, Any]
 
 
 def write_report(run: Run, path: Path, page: str, *, overwrite: bool) -> None:
@@ -186,19 +179,3 @@ def _unsealed(folder: Path) -> dict[Path, str | None]:
             if (path := folder / name).is_file() and (checksum := files.checksum(path)) in models:
                 found[path] = models[checksum]
     return found
-
-
-def write(outputs: Mapping[Path, files.Writer], path: Path | None, *, overwrite: bool) -> None:
-    """The earlier spelling of `write_report` and `write_export`."""
-    import tempfile
-    import types
-
-    run: Any = types.SimpleNamespace(path=path, history=[], metrics={})
-    first = next(iter(outputs))
-    if first.suffix in (".csv", ".npz"):
-        writers = {each.name: writer for each, writer in outputs.items()}
-        write_export(run, first.parent, writers, {}, overwrite=overwrite)
-        return
-    with tempfile.TemporaryDirectory() as scratch:
-        outputs[first](page := Path(scratch, "page"))
-        write_report(run, first, page.read_text("utf-8"), overwrite=overwrite)

@@ -1,9 +1,8 @@
 """A run's files: safetensors and JSON. docs/runs.md has the format."""
 
-import contextlib
 import json
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,23 +18,11 @@ from disen_ops.models.embeddings import Embeddings
 from disen_ops.runs import migrations
 from disen_ops.runs.store import MANIFEST, Snapshot, Store, reading
 from disen_ops.runs.stored_data import StoredData
-from disen_ops.scoring.contenders import Neighbours
+from disen_ops.scoring.scorers import Neighbours
 from disen_ops.scoring.sparse import Sparse
+from disen_ops.training.run import Record
 
-Record = dict[str, Any]
-"""One epoch: `epoch`, `seconds`, `loss` by term, `valid`, `score`, and the model's diagnostics."""
 CHECKPOINT, _NEIGHBOURS = "checkpoint.safetensors", "neighbours.safetensors"
-
-
-def diagnostics(record: Record) -> dict[str, float]:
-    """The model's own figures in a record, under names in plain words."""
-    found: dict[str, float] = {}
-    for name in [
-        key for key in record if key not in ("epoch", "seconds", "loss", "valid", "score")
-    ]:
-        parts = record[name] if isinstance(record[name], dict) else {"": record[name]}
-        found |= {f"{name} {n}".replace("_", " ").strip(): value for n, value in parts.items()}
-    return found
 
 
 class RunFolder(Store):
@@ -74,14 +61,6 @@ class RunFolder(Store):
         self.stage_copy(self.successor.snapshot())
         self.commit()
         (self.successor.path / MANIFEST).unlink()
-
-    @contextlib.contextmanager
-    def opened(self) -> Iterator[Snapshot]:
-        """The earlier spelling of `read` and `snapshot`."""
-        yield self.snapshot()
-
-    def drop_successor(self) -> None:
-        """No longer needed: an interrupted replacement is kept."""
 
     def stage_json(self, name: str, content: Any, indent: int | None = 2) -> None:
         self.stage(name, files.text(json.dumps(content, indent=indent) + "\n"))
@@ -177,7 +156,8 @@ def read_tensors(run: Snapshot, name: str) -> tuple[dict[str, Tensor], list[Reco
         try:
             with safetensors.safe_open(path, "pt") as file:
                 keys, history = file.keys(), json.loads(file.metadata()["history"])
-                return {key: file.get_tensor(key).clone() for key in keys}, history
+                tensors = {migrations.upgraded_key(k): file.get_tensor(k).clone() for k in keys}
+                return tensors, history
         except safetensors.SafetensorError as error:
             raise ValueError(error) from None
 

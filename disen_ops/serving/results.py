@@ -3,16 +3,20 @@
 import dataclasses
 import json
 import re
+import warnings
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TextIO
 
 import numpy as np
 from numpy.typing import NDArray
 
+from disen_ops.common.errors import Notice
+
 _MOST_PADDING, _ID_BLOCK = 2**33, 2**22  # in bytes
-_FORMULA = re.compile(r"(?![-+]?\d+(\.\d+)?$)[-+=@\t\r]")
+_NUMBER_OR_SIGN = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|[-+=@]"
+_FORMULA = re.compile(rf"(?!({_NUMBER_OR_SIGN})\Z)[-+=@\t\r]", re.ASCII)
 _NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')
 
 
@@ -20,6 +24,31 @@ def csv_field(text: str) -> str:
     """Quoted if need be, and behind an apostrophe if a spreadsheet would run it as a formula."""
     text = "'" + text if _FORMULA.match(text) else text
     return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
+
+
+def tell_of_formulas(ids: Iterable[str], exact_format: str) -> None:
+    """An apostrophe would break a join on the id, so each CSV says how many it has."""
+    if changed := [text for text in dict.fromkeys(ids) if _FORMULA.match(text)]:
+        said = (
+            f"ids that a spreadsheet would run as formulas have a leading ' in the CSV:"
+            f" {len(changed):,}, such as {changed[0]!r}. The {exact_format} format keeps them exact"
+        )
+        warnings.warn(Notice(said), stacklevel=3)
+
+
+class Figures(dict[str, Any]):
+    """Metrics by name, which say in `scorer`, and when printed, whose they are."""
+
+    scorer = ""
+
+    @classmethod
+    def of(cls, scorer: str, metrics: dict[str, Any]) -> Self:
+        figures = cls(metrics)
+        figures.scorer = scorer
+        return figures
+
+    def __repr__(self) -> str:
+        return f"{self.scorer}: {super().__repr__()}"
 
 
 class Recommendation(NamedTuple):
@@ -38,6 +67,17 @@ class Reason(NamedTuple):
     share: float
 
 
+class Reasons(list[Reason]):
+    """Why `scorer` lists an item. Popularity reads no history, so it has none."""
+
+    def __init__(self, reasons: Iterable[Reason], scorer: str) -> None:
+        super().__init__(reasons)
+        self.scorer = scorer
+
+    def __repr__(self) -> str:
+        return f"{self.scorer}: {super().__repr__()}"
+
+
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Recommendations:
     """Ranked items for some users. Iterate over it, or pass it to `pandas.DataFrame`."""
@@ -49,6 +89,8 @@ class Recommendations:
     items: NDArray[np.int64]
     """[users, k] places in `item_ids`, with -1 past the end of a short list."""
     scores: NDArray[np.float32]
+    already_had: int = 0
+    """How often an item that was asked for was left out, as the user has had or rated it."""
     unknown_items: tuple[str, ...] = ()
     """The ids in a basket or a filter that the run does not know, and skipped."""
     _domains: list[str] | None = None
@@ -79,7 +121,8 @@ class Recommendations:
         rows = [zip(each.users, each.sources, each.domains, strict=True) for each in lists]
         users, sources, domains = map(list, zip(*(next(rows[n]) for n in origins), strict=True))
         mixed = domains if len(starts) > 1 else None
-        return cls(" and ".join(starts), users, sources, ids, items, scores, (), mixed)
+        had = sum(each.already_had for each in lists)
+        return cls(" and ".join(starts), users, sources, ids, items, scores, had, (), mixed)
 
     def _rows(self) -> Iterator[tuple[str, str, list[int], list[float]]]:
         for user, source, items, scores in zip(
@@ -110,7 +153,11 @@ class Recommendations:
 
     def write_csv(self, file: TextIO) -> None:
         """Writes `user,rank,item,score`."""
-        names = {item: csv_field(self.item_ids[item]) for item in np.unique(self.items).tolist()}
+        ids = {
+            item: self.item_ids[item] for item in np.unique(self.items[self.items >= 0]).tolist()
+        }
+        tell_of_formulas([*self.users, *ids.values()], "jsonl")
+        names = {item: csv_field(text) for item, text in ids.items()}
         ranks = [f",{rank + 1}," for rank in range(self.items.shape[1])]
         file.write("user,rank,item,score\n")
         for user, _, items, scores in self._rows():
@@ -141,6 +188,7 @@ class Vectors(NamedTuple):
 
     def write_csv(self, path: Path) -> None:
         width = self.vectors.shape[1]
+        tell_of_formulas(self.ids, "npz")
         with path.open("w", encoding="utf-8", newline="") as file:
             file.write(",".join(["id", *(f"d{column}" for column in range(width))]) + "\n")
             for name, vector in zip(self.ids, self.vectors, strict=True):

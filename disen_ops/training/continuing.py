@@ -1,17 +1,18 @@
 """A trained model goes on to learn from more events, with no validation."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from disen_ops.data.problem import Data, domains_of
 from disen_ops.data.split import Split
 from disen_ops.models.base import Model
-from disen_ops.training.trainer import Trainer, built
+from disen_ops.training.building import built
+from disen_ops.training.trainer import Trainer
 
 SHARE, FEWEST_STEPS = 0.25, 8
 """How long it trains: this share of the steps that it has had, but at least this many."""
@@ -22,7 +23,7 @@ RATE = 0.5
 def continued(model: Model, old: Data, new: Data, seed: int, steps_trained: int) -> Model:
     """The same model on `new`, whose users and items are matched to those of `old` by id.
 
-    If it is not plain which parameters hold a row for each of them, it trains from the start.
+    If there are new ones and the model declares no `node_tables`, it trains from the start.
     """
     config, device = model.config, next(model.parameters()).device
     grown = built(type(model), new, config, seed, device, started=False)
@@ -38,49 +39,44 @@ def continued(model: Model, old: Data, new: Data, seed: int, steps_trained: int)
     return grown.eval()
 
 
-def _node_tables(model: Model, domains: Sequence[Split]) -> list[list[str]] | None:
-    """For each domain, the names of one table of users and then items, or of one of each."""
-    shapes = [domain.train.shape for domain in domains]
-    sizes = {size for shape in shapes for size in (*shape, sum(shape))}
-    fitting = {name: p for name, p in model.named_parameters() if p.dim() and len(p) in sizes}
-    row = max(fitting.values(), key=len).shape[1:] if fitting else None  # a [dim, K] is no table
-    found = {name: len(p) for name, p in fitting.items() if p.shape[1:] == row}
-    for layouts in itertools.product(*([(sum(shape),), shape] for shape in shapes)):
-        if [*found.values()] == [size for layout in layouts for size in layout]:
-            names = iter(found)
-            return [list(itertools.islice(names, len(layout))) for layout in layouts]
-    return None
-
-
 @torch.no_grad()
 def _inherit(grown: Model, model: Model, new: Sequence[Split], old: Sequence[Split]) -> bool:
-    state, fresh, tables = dict(model.state_dict()), grown.state_dict(), _node_tables(model, old)
-    for names, after, before in zip(tables or (), new, old, strict=False):
-        rows = _grown(torch.cat([state[name] for name in names]), after, before)
+    """Gives `grown` the trained state, and tells whether that fits it."""
+    state, fresh, names = dict(model.state_dict()), grown.state_dict(), model.node_tables
+    if names:
+        trained = _by_domain([state[name] for name in names], old)
+        untrained = _by_domain([fresh[name] for name in names], new)
+        rows = torch.cat([*map(_grown, trained, untrained, old, new)])
         state |= zip(names, rows.split([len(fresh[name]) for name in names]), strict=True)
     is_same = [(d.user_ids, d.item_ids) for d in new] == [(d.user_ids, d.item_ids) for d in old]
-    fits = (tables or is_same) and all(state[name].shape == t.shape for name, t in fresh.items())
+    fits = (names or is_same) and all(state[name].shape == t.shape for name, t in fresh.items())
     if fits:
         grown.load_state_dict(state)
     return bool(fits)
 
 
-def _grown(table: Tensor, new: Split, old: Split) -> Tensor:
+def _by_domain(tables: list[Tensor], domains: Sequence[Split]) -> Sequence[Tensor]:
+    rows: Sequence[Tensor] = torch.cat(tables).split([sum(d.train.shape) for d in domains])
+    return rows
+
+
+def _places(ids: Sequence[str], known: Sequence[str], first: int) -> list[int]:
+    numbers = {name: number for number, name in enumerate(known, first)}
+    return [numbers.get(name, -1) for name in ids]
+
+
+def _grown(table: Tensor, untrained: Tensor, old: Split, new: Split) -> Tensor:
     """A node that was never trained starts among its neighbours, at the usual length."""
-    users, items = (
-        [numbers.get(name, -1) for name in ids]
-        for ids, numbers in (
-            (new.user_ids, {name: n for n, name in enumerate(old.user_ids)}),
-            (new.item_ids, {name: n for n, name in enumerate(old.item_ids, len(old.user_ids))}),
-        )
-    )
-    places = torch.tensor(users + items)
+    users = _places(new.user_ids, old.user_ids, 0)
+    places = torch.tensor(users + _places(new.item_ids, old.item_ids, len(old.user_ids)))
     degrees = torch.cat([old.train.degrees(), old.train.T.degrees()])
     is_known = ((places >= 0) & (degrees[places] > 0)).to(table.device)[:, None]
-    rows = table.reshape(len(table), -1)[places.to(table.device)] * is_known
+    rows = table.flatten(1)[places.to(table.device)] * is_known
     length = rows.norm(dim=1).sum() / is_known.sum()
     graph = new.train.binary().bipartite().to(table.device)
     for _ in range(2):  # the second reaches a new user who has only new items
-        around = torch.nn.functional.normalize(graph @ rows) * length
-        rows = torch.where(is_known, rows, around)
+        rows = torch.where(is_known, rows, F.normalize(graph @ rows) * length)
+    # Those with no trained node near them would all be zero, and so all alike.
+    is_apart = ~rows.any(dim=1) & (graph.degrees() > 0)
+    rows[is_apart] = F.normalize(untrained.flatten(1)[is_apart]) * length
     return rows.view(-1, *table.shape[1:])

@@ -16,6 +16,7 @@ from torch.distributed.rendezvous import rendezvous
 
 from disen_ops.data.sampling import Column
 from disen_ops.evaluation.ranking import AllItemRanking
+from disen_ops.models import Model, Objective
 from disen_ops.nn import GraphHolder, IntentRouting
 from disen_ops.scoring.scorer import Scorer
 from disen_ops.training import sharding
@@ -130,6 +131,8 @@ def keep_share(trainer: Trainer) -> None:
     for module in trainer.model.modules():
         if isinstance(module, GraphHolder) and not isinstance(module, IntentRouting):
             module.graph = sharding.Shard(module.graph)  # type: ignore[assignment]
+        if isinstance(module, Model | Objective):
+            module.ranks = sharding.Divided()
     for sampler in getattr(trainer.batches, "samplers", ()):
         sampler.items = _SplitColumn(sampler.items)
         sampler.negatives.keys = _SplitColumn(sampler.negatives.keys)
@@ -138,5 +141,5 @@ def keep_share(trainer: Trainer) -> None:
             _SplitRanking(ranking) if isinstance(ranking, AllItemRanking) else ranking
             for ranking in trainer.validation.rankings
         ]
-    trainer.model.ranks, trainer.combine = sharding.Divided(), sharding.average
+    trainer.combine = sharding.average
     del trainer.data

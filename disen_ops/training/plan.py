@@ -2,12 +2,13 @@
 
 import dataclasses
 import operator
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from disen_ops.common.errors import RunError
+from disen_ops.common.errors import Notice, Option, UsageError
 from disen_ops.data.loading import load_data
 from disen_ops.data.options import DataOptions
 from disen_ops.data.problem import Data, domains_of, graphs_of
@@ -15,6 +16,7 @@ from disen_ops.data.split import CrossSplit, Split
 from disen_ops.models import MODELS, Config, Model
 from disen_ops.models.naming import class_of, name_of, short
 from disen_ops.randomness import Stream
+from disen_ops.training.building import required, stored_class
 from disen_ops.training.resources import job_bytes, memory_for_one
 
 DATA_OPTIONS = {field.name for field in dataclasses.fields(DataOptions)}
@@ -47,24 +49,6 @@ class Plan:
     device: torch.device
 
 
-def stored_class(description: dict[str, Any], model: Any) -> type[Model] | None:
-    """The class of a stored run. One that is not ours is the caller's to supply."""
-    if model is None:
-        return MODELS.get(description["model"])
-    if short(name_of(kind := class_of(model))) != short(description["model"]):
-        raise RunError(f"the run's model is {description['model']}, not {name_of(kind)}")
-    return kind
-
-
-def required(kind: type[Model] | None, description: dict[str, Any]) -> type[Model]:
-    if kind is None:
-        raise RunError(
-            f"this needs the run's class, {description['model']}, and a run never imports code;"
-            " give it with --model"
-        )
-    return kind
-
-
 def planned(request: Request, stored: dict[str, Any]) -> Plan:
     """`stored` describes the run to continue, whose choices stand where the request has none."""
     seed = stored.get("seed", 0) if request.seed is None else request.seed
@@ -82,16 +66,15 @@ def planned(request: Request, stored: dict[str, Any]) -> Plan:
     kind = kind or next(m for m in MODELS.values() if m.domain_count == len(domains_of(data)))
     config, given = _config(kind, request, stored)
     if options.weight_column and not config.applies("weight_column"):
-        raise ValueError("--weight-column has no effect here: only the softmax reads weights")
+        raise UsageError(Option("weight_column"), " has no effect: only the softmax reads weights")
     if config.patience and options.valid_share and isinstance(data, Split):
         data = data.with_validation(seed)
     if not stored:
         config = _fitted(kind, config, given, data, seed, request.device)
         if config.patience and "epochs" not in given and not _has_validation(data):
             if not (blind := config.without_validation()) and not options.valid_share:
-                raise ValueError(
-                    "with no share for validation, nothing stops training; give --epochs"
-                )
+                cause = "with no share for validation, nothing stops training"
+                raise UsageError(f"{cause}; give ", Option("epochs"))
             config = blind or config
     description = {
         "model": name_of(kind),
@@ -115,14 +98,21 @@ def _fitted(
     kind: type[Model], config: Config, given: set[str], data: Data, seed: int, device: torch.device
 ) -> Config:
     """Narrowed until it fits in memory, and then suited to the data by the model."""
-    graphs, room = graphs_of(data), _MOST_OF_MEMORY * memory_for_one(device)
-    while "dim" not in given and job_bytes(kind, config, data) > room and config.narrower():
-        config = config.narrower() or config
-    if job_bytes(kind, config, data) > memory_for_one(device):
+    width, memory = getattr(config, "dim", None), memory_for_one(device)
+    while "dim" not in given and job_bytes(kind, config, data) > _MOST_OF_MEMORY * memory:
+        if not (narrower := config.narrower()):
+            break
+        config = narrower
+    if job_bytes(kind, config, data) > memory:
         return config  # to be refused
+    is_narrowed = getattr(config, "dim", None) != width
     with Stream(device, own=kind.contained).seeded(seed, 0, 3):
-        fitted: Config = kind.fitted(config, given, *(graph.to(device) for graph in graphs))
-    return fitted
+        config = kind.fitted(config, given, *(graph.to(device) for graph in graphs_of(data)))
+    if (now := getattr(config, "dim", None)) != width:
+        cause = f"to fit in {memory / 1e9:.1f} GB" if is_narrowed else "as the data is large"
+        said = f"dim is {now} and not {width}, {cause}; set dim to choose it yourself"
+        warnings.warn(Notice(said), stacklevel=2)
+    return config
 
 
 def _config(kind: type[Model], request: Request, stored: dict[str, Any]) -> tuple[Config, set[str]]:

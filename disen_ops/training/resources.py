@@ -1,19 +1,17 @@
 """The device and the memory that a job takes."""
 
 import os
-from typing import TYPE_CHECKING
 
 import torch
 
 from disen_ops.common import limits
-from disen_ops.data.problem import Data, domains_of, graphs_of
+from disen_ops.data.problem import Data, Problem, domains_of, graphs_of, problems_of
 from disen_ops.data.split import PARTS
-from disen_ops.scoring.neighbours import neighbour_bytes
-
-if TYPE_CHECKING:
-    from disen_ops.models import Config, Model
+from disen_ops.models import Config, Model
+from disen_ops.scoring.neighbours import neighbour_count
 
 _BASE_BYTES, _EDGE_BYTES = 900e6, 48
+_NEIGHBOUR_BYTES = 28  # while the blend's weights are being chosen
 
 
 def checked_device(name: str | torch.device) -> torch.device:
@@ -35,12 +33,20 @@ def memory_for_one(device: torch.device) -> float:
     return limits.memory_bytes() / sharing
 
 
-def job_bytes(model: "type[Model]", config: "Config", data: Data) -> float:
+def job_bytes(model: type[Model], config: Config, data: Data) -> float:
     """The model's own estimate, with Python's libraries, two copies of the data and the walk."""
-    domains = domains_of(data)
-    edges = sum(domain.part(part).num_edges for domain in domains for part in PARTS)
-    walks = sum(neighbour_bytes(len(domain.item_ids), len(domains) > 1) for domain in domains)
+    edges = sum(domain.part(part).num_edges for domain in domains_of(data) for part in PARTS)
+    walks = _NEIGHBOUR_BYTES * sum(map(_most_neighbours, problems_of(data, torch.device("cpu"))))
     return model.peak_bytes(config, *graphs_of(data)) + _BASE_BYTES + _EDGE_BYTES * edges + walks
+
+
+def _most_neighbours(problem: Problem) -> float:
+    """An item has no more neighbours than its users have other items. Smoothing finds more."""
+    train, count = problem.source.train, neighbour_count(problem)
+    if problem.is_cold:
+        return count * train.shape[1]
+    others = train.binary().T @ (train.degrees() - 1).float()
+    return float(others.clamp(max=count).sum(dtype=torch.float64))
 
 
 def require_memory(needed: float, device: torch.device) -> None:

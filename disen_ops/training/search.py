@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 from disen_ops.models import Config
 from disen_ops.models.base import tables_of
+from disen_ops.training.building import built
 from disen_ops.training.plan import Plan, Request, planned
 from disen_ops.training.resources import job_bytes, memory_for_one
-from disen_ops.training.trainer import Diverged, Trainer, built
+from disen_ops.training.trainer import Diverged, Trainer
 
 
 class Trial(NamedTuple):

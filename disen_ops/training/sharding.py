@@ -17,7 +17,7 @@ from torch import Tensor
 
 from disen_ops.functional import take_rows
 from disen_ops.graph import Graph
-from disen_ops.models.base import Op, Ranks
+from disen_ops.models.ranks import Op, Ranks
 from disen_ops.ops.intent_aggregate import intent_aggregate
 from disen_ops.ops.propagate import propagate
 

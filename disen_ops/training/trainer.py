@@ -19,30 +19,13 @@ from disen_ops.graph import Graph
 from disen_ops.models.base import Model, tables_of
 from disen_ops.models.config import Config
 from disen_ops.randomness import Stream
-from disen_ops.runs.run_folder import Record
+from disen_ops.training.checkpoints import flattened, grouped
 from disen_ops.training.replay import Replay
+from disen_ops.training.run import Record
 
 
 class Diverged(FloatingPointError):
     """The loss or the parameters stopped being finite."""
-
-
-def built(
-    kind: type[Model],
-    data: Data,
-    config: Config,
-    seed: int,
-    device: torch.device,
-    *,
-    started: bool = True,
-) -> Model:
-    """A new model, in float32 whatever torch's default is."""
-    with Stream(device, own=kind.contained).seeded(seed, 0), torch.inference_mode(False):
-        model = kind(*graphs_of(data), config).to(device).float()  # type: ignore[call-arg]
-        if started:
-            with torch.no_grad():
-                model.start(*graphs_of(data))
-    return model
 
 
 class Trainer:
@@ -206,15 +189,10 @@ class Trainer:
         groups = {"model": self.model.state_dict()}
         groups |= {"best": self.best, "average": {str(i): a for i, a in enumerate(self.averages)}}
         groups |= {f"adam{i}": s for i, s in self.optimizer.state_dict()["state"].items()}
-        return {f"{group}/{name}": t for group, part in groups.items() for name, t in part.items()}
-
-    @staticmethod
-    def best_of(state: dict[str, Tensor]) -> dict[str, Tensor]:
-        groups = _grouped(state)
-        return groups.get("best") or groups["model"]
+        return flattened(groups)
 
     def restore(self, state: dict[str, Tensor], history: list[Record]) -> None:
-        groups = _grouped(state)
+        groups = grouped(state)
         self.history, self.best = history, groups.get("best", {})
         for i, average in enumerate(self.averages):
             average.copy_(groups["average"][str(i)])
@@ -227,11 +205,3 @@ def _plain(figures: Any) -> Any:
     return (
         {n: _plain(v) for n, v in figures.items()} if isinstance(figures, dict) else float(figures)
     )
-
-
-def _grouped(state: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:
-    groups: dict[str, dict[str, Tensor]] = {}
-    for key, tensor in state.items():
-        group, _, name = key.partition("/")
-        groups.setdefault(group, {})[name] = tensor
-    return groups

@@ -4,14 +4,14 @@ import pytest
 import pytrec_eval
 import torch
 
+from benchmarks.rivals.full_walk import FullWalk
 from disen_ops import Graph
 from disen_ops.evaluation.ranking import AllItemRanking
 from disen_ops.evaluation.sampled import SampledRanking
 from disen_ops.evaluation.statistics import intervals, means
+from disen_ops.evaluation.twins import twin_rows
 from disen_ops.models.embeddings import Embeddings
-from disen_ops.scoring.blend import Blend
-from disen_ops.scoring.mixture import Mixture
-from disen_ops.scoring.walk import RandomWalk, WalkConfig
+from disen_ops.scoring.walk import WalkConfig
 from tests.parity import random_graph
 
 
@@ -157,13 +157,29 @@ def test_the_walk_is_its_matrix_formula():
         @ scaled(target, 0.5, 0.2)
         @ smoothing(whole, 3)
     )
-    walk = RandomWalk(source, target, whole, WalkConfig(0.7, 1.0, 0.2, 2, 3))
+    walk = FullWalk(source, target, whole, WalkConfig(0.7, 1.0, 0.2, 2, 3))
     torch.testing.assert_close(walk.scores(torch.tensor([5, 0, 5])), expected[[5, 0, 5]])
 
 
-def test_the_blend_ignores_each_part_s_scale():
-    a = Mixture.of_bias(torch.tensor([2.0, 1, 0]))
-    blend = Blend(a.scores, lambda users: 7 - 1000 * a.scores(users), 0.25)
-    torch.testing.assert_close(
-        blend.scores(torch.tensor([0])), torch.tensor([[0.5, 0, -0.5]]) * 1.5**0.5
+def test_twins_agree_with_their_definition(monkeypatch):
+    monkeypatch.setattr("disen_ops.evaluation.twins._BLOCK_PAIRS", 200)
+    source, target, held_out = (torch.rand(30, 40) < chance for chance in (0.4, 0.4, 0.1))
+    target[5:] = False
+    bridge = source.any(dim=1) & target.any(dim=1)
+    theirs, ours = target[bridge].T[:, None], source[bridge].T[None]
+    shared, either = (theirs & ours).sum(dim=2), (theirs | ours).sum(dim=2)
+    twins = (shared >= 2) & (5 * shared >= 4 * either)
+    expected = [bool((twins[item] & source[user]).any()) for user, item in held_out.nonzero()]
+    graphs = (Graph.from_edges(*each.nonzero().T, (30, 40)) for each in (source, target, held_out))
+    assert twin_rows(*graphs).tolist() == expected
+    assert 0 < sum(expected) < len(expected)
+
+
+def test_twins_are_found_when_a_few_users_have_everything():
+    items = torch.arange(70_000)
+    users = torch.arange(4).repeat_interleave(70_000)
+    everything = Graph.from_edges(users, items.repeat(4), (4, 70_000))
+    trained, cold = (
+        everything.filtered((everything.edges()[0] == 3) == is_cold) for is_cold in (0, 1)
     )
+    assert twin_rows(everything, trained, cold).all()

@@ -24,13 +24,19 @@ def flat(metrics):
     }
 
 
+def is_migrated(run):
+    """Format 1's item walk and blend have become today's."""
+    return run.scorers[0].chosen.get("migrated", False)
+
+
 @pytest.mark.parametrize("folder", RUNS, ids=lambda folder: folder.name)
 def test_opens_with_its_figures_and_resumes(folder, tmp_path):
     run, stored = disen_ops.load(folder), json.loads((folder / "metrics.json").read_text())
     assert flat(run.evaluate(using="model")) == pytest.approx(flat(stored["test"]))
-    assert flat(run.evaluate(using="blend")) == pytest.approx(
-        flat(stored["blend"]["test"]), abs=0.02
-    )  # near ties
+    assert all(run.metrics[name] == stored[name] for name in stored.keys() - {"selection"})
+    if not is_migrated(run):  # near ties may fall otherwise
+        blend = flat(run.evaluate(using="blend"))
+        assert blend == pytest.approx(flat(stored["blend"]["test"]), abs=0.02)
     assert len(run.recommend("user3", k=2)) == 2
     resumed = disen_ops.fit(
         run.data, out=shutil.copytree(folder, tmp_path / "run"), resume=True, epochs=3
@@ -54,9 +60,17 @@ def lists_of(run):
 @pytest.mark.parametrize("name", LISTS)
 def test_gives_the_lists_that_it_gave(name, tmp_path):
     run = disen_ops.load(RUNS[0].with_name(name))
-    assert lists_of(run) == LISTS[name]
+    lists = lists_of(run)
+    assert is_migrated(run) == name.startswith("v1")
+    for key, stored in LISTS[name].items():
+        if not is_migrated(run) or key.endswith(("model", "popularity")):
+            assert lists[key] == stored, key
+        else:
+            pairs = zip(lists[key].split(), stored.split(), strict=True)
+            kept = [len(set(a.split(",")) & set(b.split(","))) for a, b in pairs]
+            assert sum(kept) > 0.4 * 5 * len(kept), key
     run.save(tmp_path)
-    assert lists_of(disen_ops.load(tmp_path)) == LISTS[name]
+    assert lists_of(disen_ops.load(tmp_path)) == lists
 
 
 @pytest.mark.parametrize("folder", RUNS, ids=lambda folder: folder.name)

@@ -5,13 +5,14 @@ import dataclasses
 import pytest
 import torch
 
+from benchmarks.rivals.full_walk import FullWalk
 from disen_ops import Graph, backends, native, reference
 from disen_ops.data.problem import Problem
 from disen_ops.data.split import Split, numbered
 from disen_ops.scoring.mixture import ItemTable, Mixture, Walk
 from disen_ops.scoring.neighbours import Focus, Hop, Walks
 from disen_ops.scoring.sparse import Sparse, strongest
-from disen_ops.scoring.walk import RandomWalk, WalkConfig
+from disen_ops.scoring.walk import WalkConfig
 
 
 @pytest.fixture(params=[*native.library.available_isas(), "torch"], autouse=True)
@@ -74,7 +75,7 @@ def test_all_neighbours_are_the_full_walk(is_cold):
         Walks(problem, 99),
     )
     unseen = 1 if is_cold else 1 - histories
-    expected = RandomWalk.on(problem, config).scores(torch.arange(30)) * unseen
+    expected = FullWalk.on(problem, config).scores(torch.arange(30)) * unseen
     torch.testing.assert_close(histories @ dense(walks.neighbours(config)) * unseen, expected)
     theirs, near = map(dense, walks.of_users(config, users))
     torch.testing.assert_close((theirs @ near * unseen)[users], expected[users])

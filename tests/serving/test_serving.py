@@ -43,7 +43,7 @@ def items_of(found):
 
 def test_everything_is_learned_after_the_figures_are_read(run):
     plain, loaded = fit("dccf", refit=False), disen_ops.load(run.path)
-    assert loaded.served.data.train.num_edges == len(FILMS) > plain.served.data.train.num_edges
+    assert loaded.learned.train.num_edges == len(FILMS) > plain.learned.train.num_edges
     assert run.metrics | {"learned": None} == plain.metrics | {"learned": None}
     assert loaded.embeddings() == run.embeddings() != plain.embeddings()
     for using in (None, "model", "walk", "blend", "popularity"):
@@ -65,7 +65,7 @@ def test_a_given_test_part_is_never_learned_but_borrowed_validation_is(tmp_path)
     data = dataclasses.replace(data, valid=Graph.from_edges([], [], data.test.shape))
     trained, loaded = disen_ops.fit(data, out=tmp_path, **QUICK), disen_ops.load(tmp_path)
     assert loaded.data.valid.num_edges > 0
-    assert torch.equal(loaded.served.data.train.cols, data.train.cols)
+    assert torch.equal(loaded.learned.train.cols, data.train.cols)
     for each in (loaded, loaded.update(RELEASE)):
         for part in ("valid", "test"):
             assert each.evaluate(part, using="walk") == trained.metrics["baselines"]["walk"][part]
@@ -99,8 +99,8 @@ def test_too_few_users_are_said_to_be(cli):
 
 
 def test_many_users_are_judged_by_one_sample(monkeypatch, tmp_path):
-    monkeypatch.setattr("disen_ops.evaluation.comparison.MOST_PAIRS", 0)
-    monkeypatch.setattr("disen_ops.evaluation.comparison.ENOUGH_USERS", 100)
+    monkeypatch.setattr("disen_ops.evaluation.protocols.MOST_PAIRS", 0)
+    monkeypatch.setattr("disen_ops.evaluation.protocols.ENOUGH_USERS", 100)
     metrics = disen_ops.fit(FILMS, out=tmp_path, **QUICK).metrics
     monkeypatch.undo()
     assert 30 < metrics["selection"][0]["test_users"] <= 100
@@ -214,7 +214,7 @@ def test_an_update_reads_as_the_run_did_and_adds_weights_once(tmp_path):
     old = FILMS[FILMS.user == FANS[0]][:1]
     events = pd.concat([table(old, n=3, kind="buy"), table(RELEASE[:2], n=4, kind=["buy", "view"])])
     updated = run.update(events)
-    weights = [each.served.data.train.weight for each in (run, updated)]
+    weights = [each.learned.train.weight for each in (run, updated)]
     assert (weights[1].sum() - weights[0].sum(), len(weights[1]) - len(weights[0])) == (7, 1)
     with pytest.warns(UserWarning, match="the last update's"):
         assert_same_bits(updated.update(events), updated)
@@ -225,7 +225,7 @@ def test_an_update_reads_as_the_run_did_and_adds_weights_once(tmp_path):
 
 def test_an_update_of_two_domains_links_new_users(both):
     books = pd.DataFrame({"user": ["viewer", "fresh"], "item": "book8/intent3"})
-    assert len(both.update(books).served.data.shared) == len(both.served.data.shared) + 1
+    assert len(both.update(books).learned.shared) == len(both.learned.shared) + 1
     films = ONLY_FILMS.assign(user="other")
     assert both.update((films, books)).recommend(["other", "fresh"]).domains == ["data_b", "data_a"]
     with pytest.raises(ValueError, match="say so with domain="):
@@ -245,7 +245,7 @@ def test_an_unfinished_run_reports_but_is_not_updated(tmp_path):
 
 def test_neighbours_that_point_outside_the_catalogue_are_refused(run, tmp_path):
     broken = disen_ops.load(run.path)
-    broken.served.neighbours[0][0].cols[0] = 10**6
+    broken.neighbours[0][0].cols[0] = 10**6
     broken.save(tmp_path)
     with pytest.raises(RunError, match="does not fit the run's items"):
         disen_ops.load(tmp_path)

@@ -25,7 +25,8 @@ from disen_ops.data.cross_domain import cold_start_split
 from disen_ops.data.synthetic import planted_split, tastes
 from disen_ops.models import MODELS
 from disen_ops.report.page import render
-from disen_ops.training.trainer import Trainer, built
+from disen_ops.training.building import built
+from disen_ops.training.trainer import Trainer
 
 
 class Module(_DummyBackendModule):

@@ -14,7 +14,8 @@ from disen_ops.models import MODELS
 from disen_ops.models.base import tables_of
 from disen_ops.nn import GraphHolder
 from disen_ops.training import distributed, sharding
-from disen_ops.training.trainer import Trainer, built
+from disen_ops.training.building import built
+from disen_ops.training.trainer import Trainer
 from tests.samples import BOOKS, FILMS
 
 CPU = torch.device("cpu")

@@ -7,7 +7,8 @@ import torch
 
 import disen_ops
 from disen_ops.models import MODELS
-from disen_ops.training.trainer import Trainer, built
+from disen_ops.training.building import built
+from disen_ops.training.trainer import Trainer
 from tests.processes import python
 from tests.samples import DATA
 

@@ -9,9 +9,10 @@ import torch
 import disen_ops
 from disen_ops import Graph
 from disen_ops.data.joint import joint_graph
+from disen_ops.data.split import Split
 from disen_ops.data.synthetic import planted_split, tastes
 from disen_ops.models import DCCF, DCCFConfig
-from disen_ops.models.whole_graph import spectral_start
+from disen_ops.models.objectives import spectral_start
 from disen_ops.training import plan
 from disen_ops.training.resources import job_bytes
 
@@ -66,7 +67,8 @@ def test_the_width_shrinks_to_fit_unless_it_is_given(monkeypatch):
     room = job_bytes(DCCF, DCCFConfig.preset(dim=48), DATA) / 0.7999
     monkeypatch.setattr("disen_ops.common.limits.memory_bytes", lambda: room)
     request = plan.Request((DATA, None), None, None, None, 0, {})
-    assert plan.planned(request, {}).config.dim == 48
+    with pytest.warns(UserWarning, match="dim is 48 and not 192, to fit in"):
+        assert plan.planned(request, {}).config.dim == 48
     with pytest.raises(ValueError, match="training would need"):
         disen_ops.fit(DATA, dim=40_000)
 
@@ -105,12 +107,16 @@ def test_tune_prints_the_options_of_its_best_trial(cli, monkeypatch):
     assert "number of seconds" in cli("tune", *shared, "--seconds", "0")[0]
 
 
-def test_the_estimate_counts_a_large_catalogue_s_neighbours():
+def test_the_estimate_counts_the_neighbours_that_can_exist():
     class Weightless(DCCF):
         peak_bytes = classmethod(lambda *_: 0)
 
-    def estimate(items):
-        data = dataclasses.replace(DATA, item_ids=[""] * items)
+    def estimate(basket, items=400_000):
+        shape = items // basket + 1, items
+        graph = Graph.from_edges(torch.arange(items) // basket, torch.arange(items), shape)
+        none = Graph.from_edges([], [], graph.shape)
+        data = Split("shop", graph, none, none, [""] * graph.shape[0], [""] * items)
         return job_bytes(Weightless, DCCFConfig(), data)
 
-    assert estimate(400_000) - estimate(100) > 12 * 2**26  # what is stored of them alone
+    assert estimate(basket=400) - estimate(basket=1) > 12 * 2**26  # what is stored of them alone
+    assert estimate(basket=31) - estimate(basket=1) < 30 * 12_000_000

@@ -1,0 +1,122 @@
+"""A whole run, from its folder and into one."""
+
+import contextlib
+import functools
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from disen_ops.common.errors import Option, RunError
+from disen_ops.data.problem import Data
+from disen_ops.models import Model
+from disen_ops.runs import migrations, run_folder
+from disen_ops.runs.run_folder import CHECKPOINT, RunFolder
+from disen_ops.runs.store import Snapshot
+from disen_ops.runs.stored_data import StoredData
+from disen_ops.training.building import stored_class
+from disen_ops.training.checkpoints import best_state
+from disen_ops.training.run import AnyRun, Run, all_scorers, restored
+
+
+def read(kind: type[AnyRun], folder: RunFolder, model: Any, device: torch.device) -> AnyRun:
+    """`model` is the class of a model of one's own, or None."""
+
+    def reader(files: Snapshot) -> AnyRun:
+        try:
+            return _read(kind, files, model, device)
+        except (KeyError, TypeError, RuntimeError) as error:
+            cause = f"the files in {folder.path} do not fit together: {error!r:.200}"
+            raise RunError(cause) from error
+
+    return folder.read(reader)
+
+
+def _read(kind: type[AnyRun], files: Snapshot, model: Any, device: torch.device) -> AnyRun:
+    description, metrics = run_folder.read_description(files), {}
+    if "metrics.json" in files.manifest:
+        metrics = migrations.upgraded_metrics(
+            run_folder.read_json(files, "metrics.json"), description
+        )
+        state, history = run_folder.read_tensors(files, "model.safetensors")
+    elif CHECKPOINT in files.manifest:
+        checkpoint, history = run_folder.read_tensors(files, CHECKPOINT)
+        state = best_state(checkpoint)
+    else:
+        cause = f"{files.path} stopped before its first epoch ended"
+        raise RunError(f"{cause}; continue it with ", Option("resume", True))
+
+    reader = functools.partial(_split_data, run_folder.read_data(files, "data"), description)
+    has_learned_more = "learned.json" in files.manifest
+    learned = run_folder.read_data(files, "learned").built() if has_learned_more else reader()
+    model_class = stored_class(description, model)
+    source = run_folder.read_tables(files, "embeddings", device)
+    neighbours = run_folder.read_neighbours(files, learned)
+    scorers = all_scorers(
+        learned,
+        source or restored(state, model_class, description, learned, device),
+        metrics.get("selection"),
+        device,
+        neighbours,
+    )
+    data = reader if has_learned_more else learned
+    measured = run_folder.read_tables(files, "measured", device)
+    run = kind(description, history, metrics, learned, scorers, state, data, model_class, measured)
+    remember(run, files)
+    return run
+
+
+def _split_data(stored: StoredData, description: dict[str, Any]) -> Data:
+    data = stored.built()
+    if data.summary()["fingerprint"] != description["data"]["fingerprint"]:
+        raise RunError(f"the data in {stored.path.parent} is not what the run was trained on")
+    return data
+
+
+def origin(files: Snapshot) -> dict[Path, str | None]:
+    return {files.path.resolve(): files.manifest.get("metrics.json")}
+
+
+def remember(run: Run, files: Snapshot) -> None:
+    """Notes that a folder holds this run."""
+    run.path = files.path.absolute()
+    run.origins = run.origins | origin(files)
+
+
+def require_latest(run: Run, folder: RunFolder) -> None:
+    """Else replacing the run in a folder would erase an update that was made there meanwhile."""
+    present = folder.manifest().get("metrics.json")
+    if present and run.origins.get(folder.path.resolve(), present) != present:
+        raise RunError(f"{folder.path} has changed since this run was loaded; load it again")
+
+
+def write(run: Run, folder: RunFolder, *, overwrite: bool) -> None:
+    """Into a locked folder."""
+    folder.require_free(overwrite=overwrite)
+    if _has_checkpoint_in(run, folder):
+        folder.carry(CHECKPOINT)
+    folder.stage_setting(run.description, run.data)
+    stage_result(run, folder)
+    folder.commit()
+
+
+def _has_checkpoint_in(run: Run, folder: RunFolder) -> bool:
+    if run.metrics.get("learned", {}).get("updates"):  # resuming would forget their events
+        return False
+    with contextlib.suppress(RunError):
+        return run_folder.read_tensors(folder.snapshot(), CHECKPOINT)[1] == run.history
+    return False
+
+
+def stage_result(run: Run, folder: RunFolder) -> None:
+    """All that is not known before training."""
+    held = run.model_or_state
+    state = held.state_dict() if isinstance(held, Model) else held
+    folder.stage_history("model.safetensors", state, run.history)
+    folder.stage_tables("embeddings", run.tables)
+    folder.stage_neighbours(run.neighbours)
+    if run.measured_tables:
+        folder.stage_tables("measured", run.measured_tables)
+    if run.learned is not run.data_or_reader:
+        folder.stage_data("learned", run.learned)
+    folder.stage_json("metrics.json", run.metrics)

@@ -1,0 +1,140 @@
+"""Whatever can score a problem's users: the model, the item walk, their blend, popularity."""
+
+import dataclasses
+import functools
+from typing import Any
+
+from torch import Tensor
+
+from disen_ops.data.problem import Problem
+from disen_ops.graph import Graph
+from disen_ops.models.embeddings import Embeddings
+from disen_ops.ops.propagate import propagate
+from disen_ops.reference import unit
+from disen_ops.scoring.mixture import ItemTable, Mixture, Walk
+from disen_ops.scoring.neighbours import Focus, Walks, neighbour_count
+from disen_ops.scoring.sparse import Sparse
+from disen_ops.scoring.walk import WalkConfig
+
+Neighbours = tuple[Sparse, Sparse]
+"""As the item walk weighs them, and as the blend does."""
+PERSONAL = "model", "blend", "walk"
+_TIE_BREAK = 1e-12  # where no walk ends, popular items come first
+
+
+class Scorers:
+    """A problem's scorers by name, each built on first use.
+
+    Args:
+        chosen: the problem's entry of `selection` in metrics.json.
+        stored: the neighbours, if they are at hand.
+    """
+
+    impersonal: tuple[str, ...] = ("popularity",)
+    """Those that give everyone the same list. The last is for users with no history."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        tables: Embeddings,
+        chosen: dict[str, Any],
+        stored: Neighbours | None = None,
+    ) -> None:
+        self.problem, self.tables, self.chosen = problem, tables, chosen
+        self.table = ItemTable(tables.items)
+        self._built: dict[str, Mixture] = {}
+        if stored:
+            self.neighbours, self.focused = stored
+
+    @property
+    def has_walk(self) -> bool:
+        return "walk" in self.chosen
+
+    @property
+    def names(self) -> list[str]:
+        return ["model", *self.impersonal, *["walk", "blend"] * self.has_walk]
+
+    def __getitem__(self, name: str) -> Mixture:
+        if name not in self._built:
+            users = self.tables.factors()[0]
+            self._built[name] = self._scorer(name, users, self.problem.source.train)
+        return self._built[name]
+
+    def for_new(self, name: str, histories: Graph) -> Mixture:
+        """For the users of these [n, source items] histories, with no retraining."""
+        queries = propagate(histories.to(self.problem.device), self.stand_ins)
+        return self._scorer(name, queries, histories)
+
+    def _scorer(self, name: str, queries: Tensor, histories: Graph) -> Mixture:
+        if name == "popularity":
+            return Mixture.of_bias(self.counts)
+        if name == "overlap_popularity":
+            counts = self.problem.split.train.T.degrees()
+            return Mixture.of_bias(counts.float().to(self.problem.device))
+        if name == "model":
+            return Mixture.of_model(queries, self.table)
+        walk = self.walk_from(histories, name)
+        if name == "walk":
+            return self.walk_alone(walk)
+        return self.blend(self.standardised(queries), walk, self.chosen["popularity_weight"])
+
+    @functools.cached_property
+    def counts(self) -> Tensor:
+        return self.problem.domain.train.T.degrees().float().to(self.problem.device)
+
+    @functools.cached_property
+    def neighbours(self) -> Sparse:
+        count = self.chosen.get("neighbours") or neighbour_count(self.problem)
+        return Walks(self.problem, count).neighbours(WalkConfig(**self.chosen["walk"]))
+
+    def focus(self) -> Focus:
+        return Focus(self.neighbours, unit(self.sources).cpu(), unit(self.tables.items).cpu())
+
+    @functools.cached_property
+    def focused(self) -> Sparse:
+        return self.focus()(self.chosen["sharpness"], self.chosen["likeness"])
+
+    @property
+    def sources(self) -> Tensor:
+        """A vector for each item that a history may hold."""
+        return self.tables.items
+
+    @functools.cached_property
+    def stand_ins(self) -> Tensor:
+        """What each item of a history adds to its user's embedding: more, if it is rare."""
+        counts = self.problem.source.train.T.degrees().to(self.problem.device)
+        return self.sources * counts.float().rsqrt().nan_to_num(posinf=0)[:, None]
+
+    def walk_from(self, histories: Graph, name: str) -> Walk:
+        """As "walk" or "blend" takes it."""
+        if name == "walk":
+            return Walk(Sparse.pattern(histories), self.neighbours)
+        return Walk(Sparse.pattern(histories), self.focused, self.chosen["walk_weight"])
+
+    def walk_alone(self, walk: Walk) -> Mixture:
+        return dataclasses.replace(Mixture.of_bias(_TIE_BREAK * self.counts.log1p()), walk=walk)
+
+    def standardised(self, queries: Tensor) -> Mixture:
+        model = Mixture.of_model(queries, self.table)
+        return dataclasses.replace(model, scale=self.table.inverse_spread(queries))
+
+    def blend(self, model: Mixture, walk: Walk, popularity_weight: float) -> Mixture:
+        return dataclasses.replace(model, bias=popularity_weight * self.counts.log1p(), walk=walk)
+
+
+class ColdScorers(Scorers):
+    """For users whose histories are in another domain."""
+
+    impersonal = "popularity", "overlap_popularity"
+
+    @property
+    def sources(self) -> Tensor:
+        """An item stands for the mean of its users, decoded."""
+        known = self.problem.source.train.to(self.problem.device)
+        return propagate(known.T.normalized("row"), self.tables.factors()[0])
+
+
+def scorers_of(
+    problem: Problem, tables: Embeddings, chosen: dict[str, Any], stored: Neighbours | None = None
+) -> Scorers:
+    return (ColdScorers if problem.is_cold else Scorers)(problem, tables, chosen, stored)

@@ -1,0 +1,219 @@
+"""One domain's items, for whoever asks: finds each user's scorer, and ranks what it has not had."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from disen_ops.data.pairs import extended
+from disen_ops.data.split import Split, union
+from disen_ops.graph import Graph
+from disen_ops.reference import unit
+from disen_ops.scoring.mixture import ItemTable, Mixture
+from disen_ops.scoring.scorers import PERSONAL, Scorers
+from disen_ops.serving.results import Recommendations
+
+
+def numbers_of(ids: Sequence[str]) -> dict[str, int]:
+    return dict(zip(ids, range(len(ids)), strict=True))
+
+
+class Audience:
+    """The users of a split, by id, with the items that they must not be offered."""
+
+    def __init__(self, split: Split, trained: Graph) -> None:
+        self.split, self.has_history = split, (trained.degrees() > 0).numpy().tobytes()
+
+    @functools.cached_property
+    def numbers(self) -> dict[str, int]:
+        return numbers_of(self.split.user_ids)
+
+    @functools.cached_property
+    def rows(self) -> dict[str, int]:
+        """Of `seen`: the split's users, and then those who have only rejected items."""
+        rejecting = self.split.rejected.user_ids
+        return numbers_of(extended(self.split.user_ids, rejecting)) if rejecting else self.numbers
+
+    @functools.cached_property
+    def seen(self) -> Graph:
+        """Each user's items in any part, and those that it rejected."""
+        split = self.split
+        seen = split.seen() if split.valid.num_edges or split.test.num_edges else split.train
+        if not split.rejected:
+            return seen
+        rejected = split.rejected.among(list(self.rows), split.item_ids)
+        return union(Graph.from_edges(*seen.edges(), rejected.shape), rejected)
+
+    def knows(self, user: str) -> bool:
+        """Whether the user has interactions that were trained on."""
+        return user in self.numbers and bool(self.has_history[self.numbers[user]])
+
+
+class Route(NamedTuple):
+    """A scorer for those of an audience who have a history, or for `anyone`."""
+
+    name: str
+    scorer: Mixture
+    audience: Audience
+    anyone: bool = False
+
+
+class Catalogue:
+    """For the domain's own users. `model` is what the model's scorer is called."""
+
+    def __init__(self, scorers: Scorers, model: str) -> None:
+        self.scorers, self.problem, self.model = scorers, scorers.problem, model
+        self._known_routes: dict[str | None, list[Route]] = {}
+
+    @functools.cached_property
+    def own(self) -> Audience:
+        """The users of this domain."""
+        return Audience(self.problem.domain, self.problem.domain.train)
+
+    @functools.cached_property
+    def audience(self) -> Audience:
+        """The users whose histories are read."""
+        return self.own
+
+    @functools.cached_property
+    def item_numbers(self) -> dict[str, int]:
+        return numbers_of(self.problem.domain.item_ids)
+
+    def pick(self, using: str | None) -> str:
+        """The scorer's name among `scorers`."""
+        name = "model" if using == self.model else using or self.scorers.chosen["serves"]
+        if name not in (names := self.scorers.names):
+            raise ValueError(f"this run can use {', '.join(names)}, not {using!r}")
+        return name
+
+    def label(self, name: str) -> str:
+        return self.model if name == "model" else name
+
+    @property
+    def _fallback(self) -> Mixture:
+        return self.scorers[self.scorers.impersonal[-1]]
+
+    def _routes(self, using: str | None) -> list[Route]:
+        """Each user takes the first that is open to it."""
+        name = self.pick(using)
+        return [
+            Route(self.label(name), self.scorers[name], self.audience),
+            Route("popularity", self._fallback, self.own, anyone=True),
+        ]
+
+    def for_users(
+        self, users: list[str], k: int, using: str | None, allowed: Tensor | None
+    ) -> Recommendations:
+        if using not in self._known_routes:
+            self._known_routes[using] = self._routes(using)
+        ids, sources = self.problem.domain.item_ids, [""] * len(users)
+        k, waiting, already_had = min(k, len(ids)), list(range(len(users))), 0
+        scores, items = np.empty((len(users), k), np.float32), np.empty((len(users), k), np.int64)
+        for name, scorer, audience, anyone in self._known_routes[using]:
+            rows = [row for row in waiting if anyone or audience.knows(users[row])]
+            if not rows:
+                continue
+            numbers = [audience.rows.get(users[row], -1) for row in rows]
+            theirs = torch.from_numpy(np.array(numbers, np.int64))
+            if allowed is not None:
+                scorer = scorer.restricted(allowed)
+                already_had += int(allowed[audience.seen.select(theirs[theirs >= 0]).cols].sum())
+            found = scorer.best(theirs, k, audience.seen, rows=theirs)
+            places = rows if len(rows) < len(users) else slice(None)
+            scores[places], items[places] = found[0].cpu().numpy(), found[1].cpu().numpy()
+            for row in rows:
+                sources[row] = name
+            waiting = [row for row in waiting if not sources[row]]
+        return Recommendations(self.problem.name, users, sources, ids, items, scores, already_had)
+
+    def _history(self, items: list[int]) -> Graph:
+        """One row of the source's items."""
+        return Graph.from_edges([0] * len(items), items, (1, len(self.problem.source.item_ids)))
+
+    def _listed(
+        self, who: str, name: str, scorer: Mixture, k: int, allowed: Tensor | None, seen: list[int]
+    ) -> Recommendations:
+        ids = self.problem.domain.item_ids
+        scorer = scorer if allowed is None else scorer.restricted(allowed)
+        skipped = Graph.from_edges([0] * len(seen), seen, (1, len(ids)))
+        found = scorer.best(torch.zeros(1, dtype=torch.int64), min(k, len(ids)), skipped)
+        scores, items = (each.cpu().numpy() for each in found)
+        had = 0 if allowed is None else int(allowed[seen].sum())
+        return Recommendations(
+            self.problem.name, [who], [self.label(name)], ids, items, scores, had
+        )
+
+    def for_basket(
+        self, who: str, items: list[int], k: int, using: str | None, allowed: Tensor | None
+    ) -> Recommendations:
+        """For someone who has these of the source's items."""
+        name, offsets = self.pick(using), self.problem.source.train.t_offsets
+        if (offsets[1:][items] > offsets[items]).any():
+            scorer = self.scorers.for_new(name, self._history(items))
+        else:  # none of them was trained on
+            name, scorer = "popularity", self._fallback
+        return self._listed(who, name, scorer, k, allowed, self._own_among(items))
+
+    def _own_among(self, sources: list[int]) -> list[int]:
+        """Those of some source items that are this catalogue's."""
+        return sources
+
+    def relating(self, using: str | None) -> str:
+        """The scorer for similar items. Popularity relates no two, so the blend answers for it."""
+        if using not in (None, self.model, *PERSONAL):
+            raise ValueError(f"this takes {', '.join(PERSONAL)}, not {using!r}")
+        name = self.pick(using)
+        return name if name in PERSONAL else "blend"
+
+    @functools.cached_property
+    def _directions(self) -> ItemTable:
+        return ItemTable(unit(self.scorers.tables.items))
+
+    def similar(
+        self, item: int, k: int, using: str | None, allowed: Tensor | None
+    ) -> Recommendations:
+        """For an item of this domain."""
+        name, scorers, table = self.relating(using), self.scorers, self._directions
+        scorer = Mixture.of_model(table.vectors[item, None], table)
+        if not scorers.counts[item]:
+            name, scorer = "popularity", scorers["popularity"]
+        elif name == "walk":
+            scorer = scorers.walk_alone(scorers.walk_from(self._history([item]), name))
+        elif name == "blend":  # with no term for popularity, which says nothing of likeness
+            walk = scorers.walk_from(self._history([item]), name)
+            scale = table.inverse_spread(scorer.queries)
+            scorer = dataclasses.replace(scorer, scale=scale, walk=walk)
+        return self._listed(self.problem.domain.item_ids[item], name, scorer, k, allowed, [item])
+
+
+class ColdCatalogue(Catalogue):
+    """For the users of another domain, and failing that for its own."""
+
+    @functools.cached_property
+    def audience(self) -> Audience:
+        return Audience(self.problem.split, self.problem.source.train)
+
+    def _routes(self, using: str | None) -> list[Route]:
+        routes = super()._routes(using)
+        if using != "popularity":
+            within = Mixture.of_model(self.scorers.tables.users, self.scorers.table)
+            routes.insert(1, Route(self.model, within, self.own))
+        return routes
+
+    def _own_among(self, sources: list[int]) -> list[int]:
+        return []
+
+    def similar(
+        self, item: int, k: int, using: str | None, allowed: Tensor | None
+    ) -> Recommendations:
+        if using is not None and self.relating(using) != "model":
+            raise ValueError("with two domains, only the model relates the items within one")
+        return super().similar(item, k, "model", allowed)
+
+
+def catalogue_of(scorers: Scorers, model: str) -> Catalogue:
+    return (ColdCatalogue if scorers.problem.is_cold else Catalogue)(scorers, model)

@@ -1,0 +1,48 @@
+"""Divides a recommendation's score among the items of the user's history."""
+
+import torch
+from torch import Tensor
+
+from disen_ops.scoring.scorers import Scorers
+from disen_ops.scoring.sparse import Sparse, strongest
+
+Part = tuple[float, Tensor]
+"""How far a part of the score lifts the item, and how much each item of the history adds to it."""
+
+
+def shares(scorers: Scorers, name: str, user: int, item: int) -> dict[int, float]:
+    """The user's items that speak for `item` under a scorer, with shares that add to 1."""
+    problem = scorers.problem
+    had = problem.source.train.select(torch.tensor([user])).cols.long()
+    parts = []
+    if name in ("model", "blend"):
+        parts.append(_of_model(scorers, user, had, item))
+    if name in ("walk", "blend"):
+        parts.append(_of_walk(scorers, name, user, had, item))
+    is_other = (had != item) | problem.is_cold
+    total = torch.zeros(len(had))
+    for lead, causes in parts:
+        total += lead * _to_one(causes * is_other)
+    return {i: s for i, s in zip(had.tolist(), _to_one(total).tolist(), strict=True) if s > 0}
+
+
+def _to_one(values: Tensor) -> Tensor:
+    return values / values.sum().clamp(min=1e-30)
+
+
+def _of_model(scorers: Scorers, user: int, had: Tensor, item: int) -> Part:
+    centred = scorers.tables.items[item] - scorers.tables.items.mean(dim=0)
+    query = scorers.tables.factors()[0][user, None]
+    lead = (query @ centred * scorers.table.inverse_spread(query)).item()
+    causes = scorers.stand_ins[had.to(centred.device)] @ centred
+    return max(lead, 1e-6), causes.cpu().clamp(min=0)
+
+
+def _of_walk(scorers: Scorers, name: str, user: int, had: Tensor, item: int) -> Part:
+    walk = scorers[name].walk
+    assert walk is not None
+    only = torch.zeros(walk.neighbours.columns, dtype=torch.float32)
+    only[item] = 1
+    paths = strongest(Sparse.picking(had, walk.neighbours.rows), walk.neighbours, 1, columns=only)
+    causes = only.new_zeros(len(had)).masked_scatter(paths.offsets.diff() > 0, paths.values)
+    return walk.scores(torch.tensor([user]))[0, item].item(), causes
