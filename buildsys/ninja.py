@@ -19,7 +19,7 @@ class Plan:
         self.folder = folder
         self.objects: list[str] = []
         self.lines = [
-            f"builddir = {folder}",
+            f"builddir = {folder.as_posix()}",
             "rule compile\n  command = $run -MMD -MF $out.d -c $in -o $out\n  depfile = $out.d",
             "  description = compiling $out",
             "rule link\n  command = $run $in $libraries -o $out\n  description = linking $out",
@@ -28,29 +28,31 @@ class Plan:
 
     def compile(self, group: str, files: list[Path], command: list[str]) -> None:
         for file in files:
-            self.objects.append(f"{self.folder}/{group}/{file.parent.name}/{file.name}.o")
-            self.lines.append(f"build {self.objects[-1]}: compile {file}\n  run = {_text(command)}")
+            target = (self.folder / group / file.parent.name / f"{file.name}.o").as_posix()
+            self.objects.append(target)
+            self.lines.append(f"build {target}: compile {file.as_posix()}")
+            self.lines.append(f"  run = {_text(command)}")
 
     def generated(self, name: str, text: str) -> Path:
         """A source file, which keeps its date while its text is the same."""
         file = self.folder / name
-        if not file.exists() or file.read_text() != text:
-            file.write_text(text)
+        if not file.exists() or file.read_text("utf-8") != text:
+            file.write_text(text, "utf-8")
         return file
 
     def link(self, name: str, command: list[str], libraries: list[str]) -> Path:
         """Runs the plan, and returns the library."""
         library = self.folder / name
-        self.lines.append(f"build {library}: link {' '.join(self.objects)}")
+        self.lines.append(f"build {library.as_posix()}: link {' '.join(self.objects)}")
         self.lines.append(f"  run = {_text(command)}\n  libraries = {_text(libraries)}\n")
         plan = self.generated("build.ninja", "\n".join(self.lines))
-        places = f"{os.environ.get('PATH', '')}:{sysconfig.get_path('scripts')}"
+        places = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
         if not (ninja := shutil.which("ninja", path=places)):
             raise BuildError("there is no ninja on PATH")
-        jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
+        jobs = ["-j", most] if (most := os.environ.get("MAX_JOBS")) else []
         lines = []
         with subprocess.Popen(
-            [ninja, "-f", plan, "-j", jobs], stdout=subprocess.PIPE, text=True, errors="replace"
+            [ninja, "-f", plan, *jobs], stdout=subprocess.PIPE, text=True, errors="replace"
         ) as process:
             for line in process.stdout or ():
                 sys.stdout.write(line)
@@ -61,7 +63,8 @@ class Plan:
 
 
 def _text(command: list[str]) -> str:
-    return shlex.join(command).replace("$", "$$")
+    join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
+    return join(command).replace("$", "$$")
 
 
 def _cause(lines: list[str]) -> str:

@@ -1,5 +1,9 @@
 """The papers' models, as thin modules over the ops, and the base of one's own."""
 
+import importlib
+import pkgutil
+import sys
+
 from disen_ops.data.batches import DomainBatch, DomainBatches, NodeBatches, TripleBatches
 from disen_ops.models.base import Model, adjacency
 from disen_ops.models.config import Config, within
@@ -36,3 +40,7 @@ __all__ = [
     "adjacency",
     "within",
 ]
+
+if __name__ == "models":  # imported by its place in a checkout, which must not make second copies
+    for _name in ("models", *(each.name for each in pkgutil.iter_modules(__path__, "models."))):
+        sys.modules[_name] = importlib.import_module(f"disen_ops.{_name}")

@@ -1,8 +1,7 @@
-"""The build and the loader. Compilers are played by scripts, so nothing here takes long."""
+"""The build. Compilers are played by scripts, so nothing here takes long."""
 
+import dataclasses
 import os
-import shutil
-import subprocess
 import sys
 import tarfile
 import zipfile
@@ -10,15 +9,19 @@ from pathlib import Path
 
 import pytest
 
-from buildsys import libraries, toolchain
-from disen_ops import native
+from buildsys import backend, libraries, nvcc, toolchain
 from disen_ops.common import stamps
+from tests.checkout import copy_sources, imported
+from tests.processes import python
 
-ROOT = Path(__file__).parents[1]
-MODULE = Path(native.library.__file__)
+TORCH = toolchain.Torch(Path("site/torch"), "2.13.0+cu130", cuda=(13, 0))
+FROM_PIP = "cuda-toolkit[nvcc,cccl,crt,cudart,nvvm]=={}.*"
 SUPPORTED = [75, 80, 86, 89, 90, 100, 103, 120]
 COMPILER = """#!/bin/sh
-case "$1" in --version) echo one; exit;; --list-gpu-code) echo sm_75 sm_80 sm_86 sm_90; exit;; esac
+case "$1" in
+  --version) echo "Cuda compilation tools, release RELEASE, V0"; exit;;
+  --list-gpu-code) echo sm_75 sm_80 sm_86 sm_90; exit;;
+esac
 echo "$@" >>"$0.log"
 if [ -e "$0.fails" ]; then echo "x.cu(1): error: no luck"; exit 1; fi
 for last; do case "$last" in *stamp.cpp | *stamp.cpp.o) : "${stamp:=$last}";; esac; done
@@ -27,39 +30,44 @@ echo "$last:" >"$last.d"
 """
 
 
-def python(*arguments, cwd=None, **variables):
-    env = {k: v for k, v in os.environ.items() if k != "PYTHONPATH" or not cwd} | variables
-    command = [sys.executable, *arguments]
-    return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
+def add_compiler(path, release="13.0"):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(COMPILER.replace("RELEASE", release))
+    path.chmod(0o755)
 
 
 @pytest.fixture
 def tree(tmp_path, monkeypatch):
     """A copy of the sources, as the working folder."""
-    unwanted = shutil.ignore_patterns("*.so", "__pycache__", stamps.NOTES)
-    for name in ("buildsys", "csrc", "disen_ops", "models"):
-        shutil.copytree(ROOT / name, tmp_path / name, symlinks=True, ignore=unwanted)
-    for name in ("setup.py", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, tmp_path)
-    monkeypatch.chdir(tmp_path)
+    monkeypatch.chdir(copy_sources(tmp_path))
     for name in ("FORCE_CUDA", "TORCH_CUDA_ARCH_LIST"):
         monkeypatch.delenv(name, raising=False)
     return tmp_path
 
 
 @pytest.fixture
-def install(tree, monkeypatch):
+def machine(tmp_path, monkeypatch):
+    """Linux with a CUDA build of torch, and with no nvcc or driver."""
+    if sys.platform != "linux":
+        pytest.skip("the CUDA kernels are built only on Linux")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("FORCE_CUDA", raising=False)
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    monkeypatch.setattr(sys, "path", [p for p in sys.path if not Path(p, "nvidia").exists()])
+    monkeypatch.setattr(nvcc, "driver_version", lambda: None)
+    return tmp_path
+
+
+@pytest.fixture
+def install(machine, tree, monkeypatch):
     """Builds on a machine with an sm_86 GPU, and returns the notes and the libraries' names."""
-    (tree / "bin").mkdir()
     for name in ("c++", "nvcc"):
-        (tree / "bin" / name).write_text(COMPILER)
-        (tree / "bin" / name).chmod(0o755)
+        add_compiler(tree / "bin" / name)
     monkeypatch.setenv("CXX", str(tree / "bin/c++"))
-    monkeypatch.setenv("CUDA_HOME", str(tree))
     monkeypatch.setattr(toolchain.Torch, "gpus", lambda self: [86])
 
-    def run(is_strict=False):
-        module, torch = tree / "out/_C.so", toolchain.find_torch()
+    def run(torch=TORCH, is_strict=False):
+        module = tree / "out/_C.so"
         libraries.install(module, torch, is_in_place=False, is_strict=is_strict)
         names = sorted(path.name for path in module.parent.glob("*.so"))
         return module.with_name(stamps.NOTES).read_text(), names
@@ -82,6 +90,65 @@ def test_cuda_is_built_for_the_gpu_or_for_all(install, monkeypatch):
         install()
 
 
+def test_cuda_is_built_wherever_torch_is_a_cuda_build(install, monkeypatch):
+    monkeypatch.setattr(toolchain.Torch, "gpus", lambda self: [])
+    assert "built for sm_75, sm_80, sm_90 and later" in install()[0]
+    assert "not built: torch is no CUDA build" in install(dataclasses.replace(TORCH, cuda=None))[0]
+
+
+def test_the_nvcc_from_pip_links_to_its_own_runtime(install, tree):
+    (tree / "bin/nvcc").unlink()
+    add_compiler(tree / "site/nvidia/cu13/bin/nvcc")
+    (tree / "site/nvidia/cu13/lib").mkdir()
+    (tree / "site/nvidia/cu13/lib/libcudart_static.a").touch()
+    assert install()[1] == ["_C.so", "libdisen_cuda.so"]
+    assert "-Lsite/nvidia/cu13/lib" in (tree / "site/nvidia/cu13/bin/nvcc.log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("cuda", "driver", "found", "fault", "from_pip"),
+    [
+        ((13, 0), None, None, "there is no nvcc", "13.0"),
+        ((13, 2), (13, 0), "11.5", "is 11.5, and they need 11.8 or later", "13.2"),
+        ((12, 8), (13, 1), None, "there is no nvcc", "13.0"),
+        ((12, 8), None, None, "there is no nvcc", None),
+        ((12, 8), (12, 4), "11.7", "is 11.7, and they need 11.8 or later", None),
+        ((12, 8), (12, 4), "13.0", "is 13.0, too new for a 12.4 driver", None),
+    ],
+)
+def test_an_nvcc_is_asked_for_or_named(machine, monkeypatch, cuda, driver, found, fault, from_pip):
+    torch = dataclasses.replace(TORCH, cuda=cuda)
+    monkeypatch.setattr(toolchain, "find_torch", lambda: torch)
+    monkeypatch.setattr(nvcc, "driver_version", lambda: driver)
+    if found:
+        add_compiler(machine / "bin/nvcc", found)
+    asked = [FROM_PIP.format(from_pip)] if from_pip else []
+    assert backend.get_requires_for_build_wheel() == asked
+    with pytest.raises(toolchain.BuildError, match=fault) as raised:
+        nvcc.find(torch)
+    conda = "conda install -c conda-forge cuda-nvcc=12.8"
+    command = f'pip install "{asked[0]}"' if asked else conda
+    assert str(raised.value).endswith(f"; get one with `{command}`")
+
+
+def test_nothing_needless_is_asked_for(machine, monkeypatch):
+    monkeypatch.setattr(toolchain, "find_torch", lambda: None)
+    assert backend.get_requires_for_build_editable() == ["torch>=2.10", nvcc.PACKAGES]
+    assert nvcc.requirements(dataclasses.replace(TORCH, cuda=None)) == []
+    with monkeypatch.context() as unwanted:
+        unwanted.setenv("FORCE_CUDA", "0")
+        assert nvcc.requirements(TORCH) == []
+        assert backend.get_requires_for_build_editable() == ["torch>=2.10"]
+    add_compiler(machine / "bin/nvcc", "11.8")
+    assert nvcc.requirements(TORCH) == []
+
+
+def test_the_library_of_an_earlier_version_is_removed(install, tree):
+    (tree / "out").mkdir()
+    (tree / "out/_C.cpython-311-x86_64-linux-gnu.so").touch()
+    assert install()[1] == ["_C.so", "libdisen_cuda.so"]
+
+
 @pytest.mark.parametrize(("broken", "left"), [("nvcc", ["_C.so"]), ("c++", [])])
 @pytest.mark.parametrize("is_missing", [False, True])
 def test_a_failure_is_fatal_only_if_forced(install, tree, monkeypatch, broken, left, is_missing):
@@ -102,7 +169,7 @@ def test_a_developer_sees_a_compile_error(install, tree):
 
 def test_an_unsupported_architecture_is_left_out(install, monkeypatch, capsys):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "7.0;8.0")
-    assert "built for sm_80 and later GPUs; left out 7.0" in install()[0]
+    assert "built for sm_80 and later GPUs, with nvcc 13.0; left out 7.0" in install()[0]
     assert "warning: left out 7.0" in capsys.readouterr().err
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "7.0")
     assert install()[1] == ["_C.so"]
@@ -119,7 +186,7 @@ def test_an_unsupported_architecture_is_left_out(install, monkeypatch, capsys):
     ],
 )
 def test_architectures(asked, present, expected):
-    assert toolchain.architectures(asked, present, SUPPORTED)[0] == expected
+    assert nvcc.architectures(asked, present, SUPPORTED)[0] == expected
 
 
 def test_an_edit_recompiles_its_file_and_the_stamp(install, tree):
@@ -137,12 +204,12 @@ def test_an_edit_recompiles_its_file_and_the_stamp(install, tree):
 @pytest.mark.parametrize("place", ["pip's", "activated", ".venv", "user site"])
 def test_an_isolated_build_finds_the_users_torch(tmp_path, monkeypatch, place):
     prefix = tmp_path / place
-    folder = Path(toolchain.site.getsitepackages([str(prefix)])[0]) / "torch"
+    folder = Path(toolchain.site.getsitepackages([str(prefix)])[-1]) / "torch"
     folder.mkdir(parents=True)
     with monkeypatch.context() as isolated:
         isolated.setenv("PWD", str(tmp_path))
         isolated.setenv("VIRTUAL_ENV", "none")  # uv points it at the build's own
-        isolated.setenv("PATH", f"none/bin:{tmp_path}/activated/bin")
+        isolated.setenv("PATH", f"none/bin{os.pathsep}{tmp_path}/activated/bin")
         isolated.setattr(toolchain.site, "USER_SITE", str(folder.parent) * (place == "user site"))
         isolated.setattr(toolchain.sysconfig, "get_path", lambda name: "none")
         for name, value in {
@@ -153,7 +220,7 @@ def test_an_isolated_build_finds_the_users_torch(tmp_path, monkeypatch, place):
             isolated.setattr(sys, name, value)
         assert toolchain.find_torch() is None
         (folder / "version.py").write_text("__version__ = '2.11.0+cu130'; cuda = '13.0'")
-        assert toolchain.find_torch() == toolchain.Torch(folder, "2.11.0+cu130", has_cuda=True)
+        assert toolchain.find_torch() == toolchain.Torch(folder, "2.11.0+cu130", cuda=(13, 0))
         (folder / "version.py").write_text("__version__ = '2.9.1'")
         if place != "pip's":
             assert toolchain.find_torch() is None  # so the installer upgrades it
@@ -162,73 +229,18 @@ def test_an_isolated_build_finds_the_users_torch(tmp_path, monkeypatch, place):
             toolchain.find_torch()
 
 
-def imported(folder, code="print(disen_ops.native.library is not None)"):
-    """Runs code on the package in a folder, with no editable install to fall back on."""
-    hide = "sys.meta_path = [f for f in sys.meta_path if 'editable' not in repr(f).lower()]"
-    return python("-c", f"import sys; {hide}; import disen_ops; {code}", cwd=folder)
-
-
+@pytest.mark.long
 def test_a_wheel_from_the_sdist_works_with_no_compiler(tree):
-    built = python("-m", "build", "--no-isolation", cwd=tree, CXX="no-such-compiler")
+    variables = os.environ | {"CXX": "no-such-compiler", "FORCE_CUDA": "0", "PYTHONPATH": ""}
+    built = python("-m", "build", "--no-isolation", "--skip-dependency-check", env=variables)
     assert built.returncode == 0, built.stderr
     with tarfile.open(next(tree.glob("dist/*.tar.gz"))) as sdist:
         shipped = {name.partition("/")[2] for name in sdist.getnames()}
-    assert shipped >= {str(path.relative_to(tree)) for path in tree.glob("csrc/*/*")}
-    with zipfile.ZipFile(next(tree.glob("dist/*.whl"))) as wheel:
+    assert shipped >= {path.relative_to(tree).as_posix() for path in tree.glob("csrc/*/*")}
+    with zipfile.ZipFile(next(tree.glob("dist/*-py3-none-*.whl"))) as wheel:
         wheel.extractall(tree / "site")
     code = "print(disen_ops.models.DCCF.__name__, disen_ops.Graph.from_edges([0], [0], (1, 1)).T)"
     result = imported(tree / "site", code)
     assert result.stdout.startswith("DCCF Graph("), result.stderr
     assert "there is no C++ compiler" in result.stderr
     assert "`torch` back end runs instead" in result.stderr
-
-
-def test_a_library_older_than_csrc_is_not_loaded(tree):
-    shutil.copy(MODULE, tree / "disen_ops")
-    with (tree / "csrc/backend.h").open("a") as file:
-        file.write("// edited\n")
-    result = imported(tree)
-    assert result.stdout == "False\n"
-    assert "stale: csrc has changed" in result.stderr
-
-
-def test_a_cuda_library_of_other_sources_is_not_loaded(tree, monkeypatch):
-    monkeypatch.setattr(native, "_CSRC", tree / "csrc")
-    monkeypatch.setattr(native.torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(native, "_loaded", {"cpu": stamps.read(MODULE)})
-
-    class Module:
-        __file__, load_cuda = str(tree / "_C.so"), str
-
-    def load(**changes):
-        stamp = {
-            kind: stamps.source_hash(tree / "csrc", kind) for kind in ("cpu", "cuda")
-        } | changes
-        text = "x disen_ops stamp " + str(stamp).replace("'", '"') + "\0"
-        (tree / stamps.CUDA_LIBRARY).write_text(text)
-        native._load_cuda(Module)
-        return "cuda" in native._loaded
-
-    for kind, cause in {"cpu": "built from other sources", "cuda": "csrc has changed"}.items():
-        with pytest.warns(RuntimeWarning, match=cause):
-            assert not load(**{kind: "other"})
-    assert load()
-
-
-def test_a_bad_instruction_set_is_one_line():
-    result = python("-m", "disen_ops", "doctor", DISEN_OPS_ISA="avx9")
-    assert result.returncode == 1
-    assert result.stderr.startswith("error: DISEN_OPS_ISA: the instruction set must be one of")
-    assert result.stderr.count("\n") == 1
-
-
-def test_modules_load_on_first_use():
-    code = (
-        "import sys, disen_ops\n"
-        "for name in 'functional', 'nn', 'compat', 'models':\n"
-        "    assert f'disen_ops.{name}' not in sys.modules or name == 'functional'\n"
-        "    assert getattr(disen_ops, name) is sys.modules[f'disen_ops.{name}']\n"
-        "assert 'torch_geometric' not in sys.modules"
-    )
-    result = python("-c", code)
-    assert result.returncode == 0, result.stderr

@@ -8,7 +8,7 @@ import disen_ops
 
 PACKAGE = Path(disen_ops.__file__).parent
 KERNEL_LIBRARY = [
-    {"common", "_C"},
+    {"common"},
     {"native", "randomness"},
     {"graph", "reference"},
     {"backends"},

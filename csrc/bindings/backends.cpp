@@ -1,9 +1,8 @@
 #include "bindings/backends.h"
 
-#include <dlfcn.h>
-
 #include <atomic>
 #include <stdexcept>
+#include <vector>
 
 namespace disen {
 
@@ -44,41 +43,17 @@ std::vector<Isa>& isas() {
 
 std::atomic<size_t> chosen{0};
 const Backend* cuda_kernels = nullptr;
-int32_t (*get_cuda_stream)(int32_t, void**) = nullptr;
-
-void* find_symbol(const std::string& library, int flags, const char* name) {
-  void* handle = dlopen(library.c_str(), flags);
-  void* symbol = handle ? dlsym(handle, name) : nullptr;
-  if (!symbol) {
-    const char* cause = dlerror();
-    throw std::runtime_error(cause ? cause : library + " is not loaded");
-  }
-  return symbol;
-}
-
-const Backend* load_kernels(const std::string& path) {
-  return static_cast<const Backend*>(find_symbol(path, RTLD_NOW, "disen_cuda_backend"));
-}
+StreamGetter get_cuda_stream = nullptr;
 
 }  // namespace
 
-std::vector<std::string> available_isas() {
-  std::vector<std::string> names;
-  for (const Isa& isa : isas()) names.push_back(isa.name);
-  return names;
+const char* isa_name(size_t index) {
+  return index < isas().size() ? isas()[index].name.c_str() : nullptr;
 }
 
-std::string current_isa() { return isas()[chosen].name; }
+const std::string& current_isa() { return isas()[chosen].name; }
 
-void use_isa(const std::string& name) {
-  std::string names;
-  for (size_t i = 0; i < isas().size(); ++i) {
-    if (isas()[i].name == name) return chosen.store(i);
-    names += (i ? ", " : "") + isas()[i].name;
-  }
-  throw std::invalid_argument("the instruction set must be one of " + names +
-                              " on this processor, not '" + name + "'");
-}
+void use_isa(size_t index) { chosen = index; }
 
 // Intel's processors have the instruction too, but take longer over it than over two multiply-adds.
 bool has_fast_bf16() {
@@ -100,10 +75,9 @@ const Backend& for_gathers(const Backend& backend, int64_t width) {
   return backend;
 }
 
-void load_cuda(const std::string& path) {
-  get_cuda_stream = reinterpret_cast<decltype(get_cuda_stream)>(find_symbol(
-      "libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD, "aoti_torch_get_current_cuda_stream"));
-  cuda_kernels = load_kernels(path);
+void use_cuda(const Backend* kernels, StreamGetter get_stream) {
+  cuda_kernels = kernels;
+  get_cuda_stream = get_stream;
 }
 
 const Backend& cuda_backend() {
@@ -118,8 +92,6 @@ void* current_cuda_stream(int device) {
   return stream;
 }
 
-void load_emulation(const std::string& path, const std::string& name) {
-  isas().push_back({name, load_kernels(path)});
-}
+void add_isa(const char* name, const Backend* kernels) { isas().push_back({name, kernels}); }
 
 }  // namespace disen

@@ -2,27 +2,27 @@
 #pragma once
 
 #include <string>
-#include <vector>
 
 #include "backend.h"
 
 namespace disen {
 
-// The sets that are both built and supported by this processor, best first.
-std::vector<std::string> available_isas();
-std::string current_isa();
+// The sets that are both built and supported by this processor, best first; then null.
+const char* isa_name(size_t index);
+const std::string& current_isa();
 bool has_fast_bf16();
-void use_isa(const std::string& name);
+void use_isa(size_t index);
 const Backend& cpu_backend();
 // What to use in its place for gathering rows of `width` floats.
 const Backend& for_gathers(const Backend& backend, int64_t width);
 
-// Loads the CUDA kernels. They link to nothing of torch's, so any torch can use one build.
-void load_cuda(const std::string& path);
+// The CUDA kernels link to nothing of torch's, so any torch can use one build.
+using StreamGetter = int32_t (*)(int32_t device, void** stream);
+void use_cuda(const Backend* kernels, StreamGetter get_stream);
 const Backend& cuda_backend();
 void* current_cuda_stream(int device);
 
-// For tests: loads a host build of those kernels as one more instruction set.
-void load_emulation(const std::string& path, const std::string& name);
+// For tests: makes a host build of those kernels one more instruction set.
+void add_isa(const char* name, const Backend* kernels);
 
 }  // namespace disen

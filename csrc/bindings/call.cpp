@@ -1,7 +1,9 @@
 #include "bindings/call.h"
 
-#include <sys/mman.h>
 #include <torch/csrc/stable/ops.h>
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
 
 #include <algorithm>
 #include <cmath>

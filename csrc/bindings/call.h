@@ -11,12 +11,13 @@
 #include <vector>
 
 #include "backend.h"
+#include "bindings/exceptions.h"
 
 // Defines torch.ops.disen.<name> and implements it with the function of that name.
 #define DISEN_OP(name, signature)                                                           \
   STABLE_TORCH_LIBRARY_FRAGMENT(disen, library) { library.def(#name signature); }           \
-  STABLE_TORCH_LIBRARY_IMPL(disen, CPU, library) { library.impl(#name, TORCH_BOX(&name)); } \
-  STABLE_TORCH_LIBRARY_IMPL(disen, CUDA, library) { library.impl(#name, TORCH_BOX(&name)); }
+  STABLE_TORCH_LIBRARY_IMPL(disen, CPU, library) { library.impl(#name, DISEN_BOX(&name)); } \
+  STABLE_TORCH_LIBRARY_IMPL(disen, CUDA, library) { library.impl(#name, DISEN_BOX(&name)); }
 
 // How a graph's pattern and its transpose are passed.
 #define DISEN_PATTERN "Tensor offsets, Tensor cols, Tensor t_offsets, Tensor t_cols, Tensor t_order"

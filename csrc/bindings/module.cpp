@@ -1,16 +1,24 @@
-// disen_ops._C. Importing it registers torch.ops.disen; the module itself describes the build.
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
-
+// The C functions that disen_ops/native.py calls. Loading the library registers torch.ops.disen.
+// Nothing in it uses Python's API, so one build serves every version of Python.
 #include "bindings/backends.h"
 
-PYBIND11_MODULE(_C, module) {
-  module.attr("compiler") = __VERSION__;
-  module.attr("built_with_torch") = DISEN_TORCH_VERSION;
-  module.def("available_isas", disen::available_isas);
-  module.def("current_isa", disen::current_isa);
-  module.def("has_fast_bf16", disen::has_fast_bf16);
-  module.def("use_isa", disen::use_isa);
-  module.def("load_cuda", disen::load_cuda);
-  module.def("load_emulation", disen::load_emulation);
+#ifdef _WIN32
+#define DISEN_EXPORT extern "C" __declspec(dllexport)
+#else
+#define DISEN_EXPORT extern "C" __attribute__((visibility("default")))
+#endif
+
+namespace disen {
+
+DISEN_EXPORT const char* disen_isa_name(int index) { return isa_name(index); }
+DISEN_EXPORT const char* disen_current_isa() { return current_isa().c_str(); }
+DISEN_EXPORT void disen_use_isa(int index) { use_isa(index); }
+DISEN_EXPORT int disen_has_fast_bf16() { return has_fast_bf16(); }
+DISEN_EXPORT void disen_add_isa(const char* name, const Backend* kernels) {
+  add_isa(name, kernels);
 }
+DISEN_EXPORT void disen_use_cuda(const Backend* kernels, StreamGetter get_stream) {
+  use_cuda(kernels, get_stream);
+}
+
+}  // namespace disen

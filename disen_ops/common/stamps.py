@@ -6,8 +6,10 @@ The build runs this file on its own, so it imports nothing of the package or of 
 import hashlib
 import json
 import mmap
+import sys
 from pathlib import Path
 
+CPU_LIBRARY = "_C.pyd" if sys.platform == "win32" else "_C.so"
 CUDA_LIBRARY = "libdisen_cuda.so"
 NOTES = "_build.txt"
 """Beside the libraries: a line for each, on what the install built or why it did not."""

@@ -10,6 +10,7 @@ import pytest
 
 import disen_ops
 from disen_ops import backends
+from disen_ops.common import stamps
 from tests.processes import python
 from tests.samples import FILMS
 
@@ -145,10 +146,10 @@ def test_without_the_native_library(tmp_path, content):
     shutil.copytree(
         Path(disen_ops.__file__).parent,
         tmp_path / "disen_ops",
-        ignore=shutil.ignore_patterns("*.so"),
+        ignore=shutil.ignore_patterns("*.so", "*.pyd"),
     )
     if content:
-        (tmp_path / "disen_ops/_C.so").write_bytes(content)
+        (tmp_path / "disen_ops" / stamps.CPU_LIBRARY).write_bytes(content)
     code = (
         "import sys\n"
         "sys.meta_path = [f for f in sys.meta_path if 'editable' not in repr(f).lower()]\n"
