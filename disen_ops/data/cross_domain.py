@@ -8,9 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from disen_ops.common.errors import DataError
+from disen_ops.data.growing import pooled_domain
+from disen_ops.data.read.columns import BOTH_IDS
 from disen_ops.data.read.folders import part_files
 from disen_ops.data.research import read_research
-from disen_ops.data.split import PARTS, CrossSplit, DataError, Split, subset
+from disen_ops.data.split import CrossSplit, Split, subset
 from disen_ops.graph import Graph
 
 _JUDGED_USERS = 3000
@@ -70,7 +73,7 @@ def cold_start_split(a: Split, b: Split, *, seed: int, cold_share: float = 0.2) 
         raise DataError(f"the share of cold users must be between 0 and 1, not {cold_share}")
     if a.name == b.name:
         a, b = (dataclasses.replace(d, name=f"{d.name}_{s}") for d, s in ((a, "a"), (b, "b")))
-    graphs = _pooled(a), _pooled(b)
+    graphs = pooled_domain(a).train, pooled_domain(b).train
     numbers = {user: number for number, user in enumerate(b.user_ids)}
     pairs = [(number, numbers[user]) for number, user in enumerate(a.user_ids) if user in numbers]
     shared = torch.tensor(pairs, dtype=torch.int64).view(-1, 2)
@@ -81,7 +84,8 @@ def cold_start_split(a: Split, b: Split, *, seed: int, cold_share: float = 0.2) 
         raise DataError(
             f"{a.name} and {b.name} have {len(active) or 'no'} users in common (their ids look like"
             f" {a.user_ids[0]!r} and {b.user_ids[0]!r}), and at least 3 are needed; if the user and"
-            " item columns are swapped, give --user-column and --item-column"
+            " item columns are swapped, give ",
+            *BOTH_IDS,
         )
     generator = torch.Generator().manual_seed(seed)
     each = min(max(1, round(cold_share * len(active) / 2)), (len(active) - 1) // 2)
@@ -109,19 +113,6 @@ def cold_start_split(a: Split, b: Split, *, seed: int, cold_share: float = 0.2) 
         )
 
     return CrossSplit((held_out(0, a), held_out(1, b)), shared)
-
-
-def _pooled(domain: Split) -> Graph:
-    """All parts' edges, with their weights. A pair that is in several parts has its first one's."""
-    parts = [domain.part(part) for part in PARTS]
-    rows, cols = (torch.cat(ids) for ids in zip(*(part.edges() for part in parts), strict=True))
-    graph, slots = Graph.with_slots(rows, cols, domain.train.shape)
-    weight = torch.empty_like(graph.weight)
-    for part, own in reversed(
-        [*zip(parts, slots.split([p.num_edges for p in parts]), strict=True)]
-    ):
-        weight[own] = part.weight
-    return graph.with_weight(weight)
 
 
 def _agreement(a: Graph, b: Graph) -> float:

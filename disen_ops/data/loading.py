@@ -7,16 +7,19 @@ import re
 from pathlib import Path
 from typing import Any
 
+from disen_ops.common.errors import DataError, Option
 from disen_ops.data import published
 from disen_ops.data.cross_domain import cdrib_sibling, cold_start_split, read_cdrib
+from disen_ops.data.holdout import split_events
 from disen_ops.data.options import FILE_OPTIONS, SPLIT_OPTIONS, DataOptions
 from disen_ops.data.read import folders
+from disen_ops.data.read.decisions import ReadOptions
 from disen_ops.data.read.events import to_events
-from disen_ops.data.read.sources import read_file, read_matrix
+from disen_ops.data.read.rows import Rows
+from disen_ops.data.read.sources import read_files, read_matrix
 from disen_ops.data.read.typed import read_frame
 from disen_ops.data.research import read_research
-from disen_ops.data.split import CrossSplit, DataError, Split
-from disen_ops.data.splitting import split_events
+from disen_ops.data.split import CrossSplit, Split
 from disen_ops.graph import Graph
 
 _ALL = [field.name for field in dataclasses.fields(DataOptions)]
@@ -66,7 +69,7 @@ def load_domains(
         raise DataError(
             "DisCo needs two domains: give two sources, or a folder <a>_<b> with <b>_<a> beside it"
         )
-    options.refuse(SPLIT_OPTIONS, "two domains; see --cold-share")
+    options.refuse(SPLIT_OPTIONS, "two domains; see ", Option("cold_share"))
     each = dataclasses.replace(options, cold_share=DataOptions.cold_share)
     a, b = (_load(source, each, seed, is_pooled=True) for source in (first, second))
     return cold_start_split(a, b, seed=seed, cold_share=options.cold_share)
@@ -97,22 +100,38 @@ def _load(source: Any, options: DataOptions, seed: int, *, is_pooled: bool) -> S
         return read_research(path, options)
     if is_pooled:
         options = dataclasses.replace(options, split="random", valid_share=0, test_share=0)
-    name, where = "data", str(path)
-    if path:
-        sources = [read_file(file, options) for file in folders.files_of(path)]
-        name = re.sub(r"\..*|^-$|.*[*?].*", "", path.name) or name
-        if path.is_dir() and (key := next(path.glob("*=*"), None)):
-            sources[0].notes.append(f"the folders' names, such as {key.name}, are not read")
-    elif isinstance(source, Graph) or hasattr(source, "tocoo"):
+    reading = ReadOptions.of(options)
+    sources, where = read_source(path or source, reading)
+    if options.split == "random" and (options.time_column or options.time_format):
+        sources[0].notes.append("the times are not used, as the split is not by time")
+    name = re.sub(r"\..*|^-$|.*[*?].*", "", path.name) if path else ""
+    return split_events(name or "data", to_events(sources, reading, where), options, seed)
+
+
+def read_source(source: Any, options: ReadOptions) -> tuple[list[Rows], str]:
+    """The rows of each part of a table, and what messages call it."""
+    if isinstance(source, str | os.PathLike):
+        path = locate(source)
+        files = folders.files_of(path)
+        keys = folders.partition_keys(path, files)
+        for condition in options.conditions():
+            if condition.column in keys:
+                pattern = path / "**" / keys[condition.column] / "**"
+                raise DataError(
+                    f"{path}: {condition.column!r} is in the folders' names, which ",
+                    Option("where"),
+                    f" does not read; give a pattern such as '{pattern}'",
+                )
+        sources = read_files(files, options)
+        for example in list(keys.values())[:1]:
+            sources[0].notes.append(f"the folders' names, such as {example}, are not read")
+        return sources, str(path)
+    if isinstance(source, Graph) or hasattr(source, "tocoo"):
         matrix = (source.to_scipy() if isinstance(source, Graph) else source).tocoo(copy=True)
         if matrix.ndim != 2 or matrix.dtype.kind == "c":
             raise DataError("a matrix must have two axes, users and items, and real values")
         matrix.sum_duplicates()
-        where = "the matrix"
-        sources = [read_matrix(matrix.row, matrix.col, matrix.data, matrix.shape, options, where)]
-    else:
-        options.refuse(FILE_OPTIONS, "a data frame")
-        sources = [read_frame(source, options, where := "the table")]
-    if options.split == "random" and (options.time_column or options.time_format):
-        sources[0].notes.append("the times are not used, as the split is not by time")
-    return split_events(name, to_events(sources, options, where), options, seed)
+        entries = matrix.row, matrix.col, matrix.data, matrix.shape
+        return [read_matrix(*entries, options, "the matrix")], "the matrix"
+    options.refuse(FILE_OPTIONS, "a data frame")
+    return [read_frame(source, options, "the table")], "the table"

@@ -6,14 +6,14 @@ import math
 import numbers
 import re
 from collections.abc import Iterable
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, NamedTuple, get_args, get_origin
 
-from disen_ops.common.errors import DataError
-from disen_ops.data.ids import spelled
+from disen_ops.common.errors import DataError, Option
 
-COLUMN_OPTIONS = *(f"{role}_column" for role in ("user", "item", "rating", "weight")), "where"
+COLUMN_OPTIONS = "user_column", "item_column", "rating_column", "weight_column", "where", "decimal"
 SPLIT_OPTIONS = "split", "valid_share", "test_share", "time_column", "time_format"
 FILE_OPTIONS = "delimiter", "header", "multiline", "layout", "encoding", "sheet"
+_DELIMITER = r'[^"\r\n]|::|tab|\\t|space'
 
 
 class _Usual(float):
@@ -24,8 +24,20 @@ def _option(text: str, default: Any = None) -> Any:
     return dataclasses.field(default=default, metadata={"help": text})
 
 
-def flag(option: str) -> str:
-    return "--" + option.replace("_", "-")
+class Condition(NamedTuple):
+    """One entry of `where`."""
+
+    column: str
+    operator: str
+    value: str
+
+    @classmethod
+    def of(cls, text: str) -> "Condition":
+        if not (match := re.fullmatch(r"(?s)(.+?)([<>!=]=|[<>=])(.*)", text)):
+            raise DataError(
+                Option("where"), f" takes a column, one of = != < <= > >= and a value, not {text!r}"
+            )
+        return cls(match[1].strip(), match[2].replace("==", "="), match[3].strip())
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,6 +50,7 @@ class DataOptions:
     rating_column: str | None = _option("The ratings' column.")
     weight_column: str | None = _option("A column of weights, 0 or more; a pair's weights add.")
     time_format: str | None = _option("How times are written, such as %d/%m/%Y.")
+    decimal: Literal["point", "comma"] | None = _option("The decimal mark of weights like 1.250.")
     encoding: str | None = _option("The text's encoding, if not UTF-8, UTF-16 or cp1252.")
     delimiter: str | None = _option("What divides the fields: a character, ::, tab or space.")
     header: Literal["yes", "no"] | None = _option("Whether the first row names the columns.")
@@ -50,11 +63,12 @@ class DataOptions:
         "Whether a line of text is one interaction, or a user and all its items."
     )
     where: tuple[str, ...] = _option(
-        "Keep only rows with COLUMN=VALUE, or drop those with COLUMN!=VALUE. Repeatable.", ()
+        "Keep only rows with COLUMN=VALUE, or with != < <= > or >= in its place. Repeatable.", ()
     )
     min_rating: float | None = _option("Drop rows rated below this.")
     dislikes: Literal["drop", "keep"] = _option(
-        "What to do with negative ratings, and the 0 of a 0/1 rating.", "drop"
+        "What to do with negative ratings, the 0 of a 0/1 rating, and events such as dislike.",
+        "drop",
     )
     min_user_interactions: int = _option("Drop users with fewer interactions.", 1)
     min_item_interactions: int = _option("Drop items with fewer interactions.", 1)
@@ -66,32 +80,31 @@ class DataOptions:
     cold_share: float = _option("The share of two domains' shared users held out.", _Usual(0.2))
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            if (value := getattr(self, field.name)) is not field.default and type(
-                value
-            ) is not _Usual:
+        for field in dataclasses.fields(DataOptions):
+            value = getattr(self, field.name)
+            if value is not field.default and type(value) is not _Usual:
                 object.__setattr__(self, field.name, _plain(value, field.type, field.name))
         if not (min(self.shares()) >= 0 and sum(self.shares()) < 1):
             raise DataError(
-                "--valid-share and --test-share must be 0 or more and add to under 1,"
-                f" not {self.shares()}"
+                Option("valid_share"),
+                " and ",
+                Option("test_share"),
+                f" must be 0 or more and add to under 1, not {self.shares()}",
             )
-        if bad := [condition for condition in self.where if "=" not in condition[1:]]:
-            raise DataError(f"--where takes COLUMN=VALUE or COLUMN!=VALUE, not {bad[0]!r}")
-        if self.delimiter is not None and not re.fullmatch(
-            r'[^"\r\n]|::|tab|\\t|space', self.delimiter
-        ):
+        self.conditions()
+        if self.delimiter is not None and not re.fullmatch(_DELIMITER, self.delimiter):
             raise DataError(
-                f"--delimiter must be a character, ::, tab or space, not {self.delimiter!r}"
+                Option("delimiter"),
+                f" must be a character, ::, tab or space, not {self.delimiter!r}",
             )
         try:
             "".encode(codecs.lookup(self.encoding or "utf-8").name)
         except LookupError:
-            raise DataError(f"--encoding {self.encoding} is not a known encoding") from None
+            raise DataError(Option("encoding", self.encoding), " is not a known encoding") from None
 
     def changed(self) -> dict[str, Any]:
         """The options that are not at their defaults, as JSON holds them."""
-        values = {field: getattr(self, field.name) for field in dataclasses.fields(self)}
+        values = {field: getattr(self, field.name) for field in dataclasses.fields(DataOptions)}
         return {
             field.name: list(value) if isinstance(value, tuple) else value
             for field, value in values.items()
@@ -110,13 +123,8 @@ class DataOptions:
         """`delimiter` as it stands in the text."""
         return {"tab": "\t", "\\t": "\t", "space": " "}.get(self.delimiter or "", self.delimiter)
 
-    def conditions(self) -> list[tuple[str, bool, str]]:
-        """Each of `where` as its column, whether the value is wanted, and the value."""
-        sides = (condition.partition("=") for condition in self.where)
-        return [
-            (left.removesuffix("!").strip(), not left.endswith("!"), spelled(right)[0])
-            for left, _, right in sides
-        ]
+    def conditions(self) -> list[Condition]:
+        return list(map(Condition.of, self.where))
 
     def uses(self, role: str) -> bool:
         """Whether the "rating" or the "time" is read, if there is one."""
@@ -125,7 +133,7 @@ class DataOptions:
         is_asked = self.split or self.time_column or self.time_format
         return self.split != "random" and bool(is_asked or any(self.shares()))
 
-    def refuse(self, names: Iterable[str], source: str) -> None:
+    def refuse(self, names: Iterable[str], *source: str | Option) -> None:
         """Raises if any of these options is given. Those that only turn a default off may be."""
         given = self.changed()
         given.pop("dislikes", None)
@@ -134,7 +142,7 @@ class DataOptions:
                 k: v for k, v in given.items() if k not in ("split", "time_column", "time_format")
             }
         if refused := [name for name in names if name in given]:
-            raise DataError(f"{flag(refused[0])} does not apply to {source}")
+            raise DataError(Option(refused[0]), " does not apply to ", *source)
 
 
 def _plain(value: Any, annotation: Any, name: str) -> Any:
@@ -154,5 +162,5 @@ def _plain(value: Any, annotation: Any, name: str) -> Any:
         return int(value)
     wanted = {str: "text", int: "a whole number, 0 or more", float: "a number"}.get(kind)
     raise DataError(
-        f"{flag(name)} must be {wanted or 'one of ' + ', '.join(get_args(kind))}, not {value!r}"
+        Option(name), f" must be {wanted or 'one of ' + ', '.join(get_args(kind))}, not {value!r}"
     )

@@ -10,8 +10,8 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
+from disen_ops.common.errors import DataError
 from disen_ops.common.files import replacing
-from disen_ops.data.split import DataError
 
 _HOST = "https://raw.githubusercontent.com"
 

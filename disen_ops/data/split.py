@@ -15,6 +15,24 @@ from disen_ops.data.pairs import Pairs
 from disen_ops.graph import Graph
 
 PARTS = ("train", "valid", "test")
+Edges = tuple[Tensor, Tensor, Tensor]
+"""Rows, columns and weights."""
+
+
+def edges_of(graph: Graph) -> Edges:
+    return torch.repeat_interleave(graph.degrees().int()), graph.cols, graph.weight
+
+
+def joined(parts: Sequence[Edges], shape: tuple[int, int], *, add: bool = False) -> Graph:
+    """One graph of all the edges. The weights of a repeated one `add`, or it has the largest."""
+    rows, cols, weights = map(torch.cat, zip(*parts, strict=True))
+    if add:
+        return Graph.from_edges(rows, cols, shape, weights)
+    if (weights == 1).all():
+        return Graph.from_edges(rows, cols, shape).binary()
+    graph, slots = Graph.with_slots(rows, cols, shape)
+    largest = torch.zeros_like(graph.weight).scatter_reduce(0, slots, weights, "amax")
+    return graph.with_weight(largest)
 
 
 def union(*graphs: Graph) -> Graph:
@@ -22,9 +40,8 @@ def union(*graphs: Graph) -> Graph:
     filled = [graph for graph in graphs if graph.num_edges]
     if len(filled) < 2:
         return (filled or graphs)[0].binary()
-    rows = torch.cat([torch.repeat_interleave(graph.degrees().int()) for graph in filled])
-    cols = torch.cat([graph.cols for graph in filled])
-    return Graph.from_edges(rows, cols, graphs[0].shape).binary()
+    rows, cols, _ = zip(*map(edges_of, filled), strict=True)
+    return Graph.from_edges(torch.cat(rows), torch.cat(cols), graphs[0].shape).binary()
 
 
 def subset(graph: Graph, keep: Tensor) -> Graph:

@@ -9,13 +9,16 @@ import re
 
 import pandas as pd
 
+from disen_ops.common.errors import DataError
 from disen_ops.data.loading import load_split
 from disen_ops.data.read import numbering
 from disen_ops.data.read import text as text_module
-from disen_ops.data.split import DataError
-
-from .test_sources import PACKERS, saved, workbook
-from .test_tables import named
+from tests.data.tables import (
+    PACKERS,
+    named,
+    saved,
+    workbook,
+)
 
 CASES = 12 * int(os.environ.get("DISEN_OPS_EXAMPLES", 25))
 IDS = ["{}", "0{}", "u{}", "é{}è", "a b{}", "x,{}", 'q"{}', "{};y|z", "9007199254740{:03}"]
@@ -122,7 +125,7 @@ def test_exactly_its_pairs_or_a_question(tmp_path, monkeypatch):
         try:
             split = load_split(tmp_path / "table")
         except DataError as error:
-            assert re.fullmatch(r".* --[a-z].*", str(error)), seed  # noqa: PT017
+            assert re.fullmatch(r".* --[a-z].*", error.with_flags), seed  # noqa: PT017
             questions += 1
             continue
         assert named(split) == pairs, seed

@@ -5,12 +5,12 @@ import torch
 from disen_ops.data.loading import load_data, load_domains
 from disen_ops.data.options import DataOptions
 from disen_ops.data.problem import graphs_of
-from disen_ops.data.split import DataError
 from disen_ops.data.summary import describe
 from disen_ops.data.synthetic import planted_split, tastes
 from disen_ops.evaluation.twins import twin_rows
 from disen_ops.graph import Graph
 from disen_ops.models import DisCo, DisCoConfig
+from tests.data.tables import asks
 
 
 def write_cdrib(root, held_out_item=9):
@@ -105,14 +105,14 @@ def test_the_papers_filters():
 
 def test_no_user_in_common():
     swapped = frame(range(30), "b").rename(columns={"user": "item", "item": "user"})
-    with pytest.raises(DataError, match=r"no users in common.*swapped"):
+    with asks(r"no users in common.*swapped"):
         load_domains(frame(range(30), "a"), swapped)
 
 
 def test_a_cold_user_who_also_trains_is_refused(tmp_path):
     folder = write_cdrib(tmp_path)
     (folder / "test.txt").write_text("2\t9\n")
-    with pytest.raises(DataError, match="user 2 is held out of game but trains in it too"):
+    with asks("user 2 is held out of game but trains in it too"):
         load_domains(folder)
 
 
@@ -127,9 +127,9 @@ def test_a_cdrib_folder_alone_is_two_domains(tmp_path):
     folder = write_cdrib(tmp_path)
     assert [domain.name for domain in load_data(folder).domains] == ["game", "video"]
     assert load_data(folder, domains=1).name == "game_video"
-    with pytest.raises(DataError, match="takes one domain"):
+    with asks("takes one domain"):
         load_data(folder, folder, domains=1)
-    with pytest.raises(DataError, match="needs two domains"):
+    with asks("needs two domains"):
         load_data(frame(range(9), "a"), domains=2)
 
 

@@ -7,9 +7,9 @@ import pyarrow as pa
 import pytest
 import torch
 
-from disen_ops.common.errors import DataError
 from disen_ops.data.ids import spelled
 from disen_ops.data.read.id_files import read_ids
+from tests.data.tables import asks
 
 
 def test_one_column_stands_for_its_values():
@@ -22,7 +22,7 @@ def test_pairs_and_wider_tables_are_refused():
     columns = {"user": ["ann"], "item": ["oats"]}
     frames = [make(columns) for make in (pd.DataFrame, pl.DataFrame, pa.table)]
     for values in (*frames, np.ones((3, 2)), [("ann", "oats")], [{"item": "oats"}]):
-        with pytest.raises(DataError, match="expected ids, not"):
+        with asks("expected ids, not"):
             spelled(values)
 
 
@@ -46,5 +46,5 @@ def test_a_file_of_ids(tmp_path, content, ids):
 @pytest.mark.parametrize("content", ["user,item\nann,rice\n", "tea\nann\toats\n", '"a";"b"\n'])
 def test_a_file_of_two_columns_is_refused(tmp_path, content):
     (tmp_path / "ids").write_text(content)
-    with pytest.raises(DataError, match="more than one column"):
+    with asks("more than one column"):
         read_ids(tmp_path / "ids", {"oats", "tea"})

@@ -15,32 +15,16 @@ import scipy.sparse
 import torch
 
 from disen_ops.data.ids import spelled
-from disen_ops.data.loading import load_split
-from disen_ops.data.options import DataOptions
 from disen_ops.data.read import text as text_module
-from disen_ops.data.split import DataError
-from disen_ops.data.summary import describe
-
-from .test_tables import named, read, text  # noqa: F401
-
-# ruff: noqa: F811
-
-PAIRS = [(str(user), str(100 + (7 * user + n) % 40)) for user in range(1, 13) for n in range(5)]
-FRAME = pd.DataFrame(PAIRS, columns=["user", "item"])
-
-
-def lines(form, header=""):
-    """`form` is given the user, the item, a rating and a time that rises."""
-    rows = (form.format(u=u, i=i, r=1 + n % 5, t=1600000000 + n) for n, (u, i) in enumerate(PAIRS))
-    return header + "".join(row + "\n" for row in rows)
-
-
-def load(source, **options):
-    return load_split(source, DataOptions(**options))
-
-
-def told(split):
-    return "\n".join(describe(split.summary()))
+from tests.data.tables import (
+    FRAME,
+    PAIRS,
+    asks,
+    lines,
+    load,
+    named,
+    told,
+)
 
 
 def with_notes(notes, delimiter):
@@ -66,7 +50,7 @@ def test_stray_quotes_swallow_no_row(read, notes):
 
 @pytest.mark.parametrize("notes", STRAYS)
 def test_rows_within_quotes_are_asked_about(read, notes):
-    with pytest.raises(DataError, match=r"unmatched quote.*--multiline"):
+    with asks(r"unmatched quote.*--multiline"):
         read(with_notes(notes, ","))
     first, last = notes
     inside = set(PAIRS[first + 1 : last + 1])
@@ -109,7 +93,7 @@ def test_null_is_no_user(read, null):
 
 def test_a_word_that_may_be_null_is_asked_about(read):
     content = lines("u{u},{i}", "user,item\n") + "null,100\n" * 30
-    with pytest.raises(DataError, match="'null', in 30 rows, may mean none"):
+    with asks("'null', in 30 rows, may mean none"):
         read(content)
     assert len(read(content, where="user!=null").user_ids) == 12
 
@@ -129,7 +113,7 @@ def test_encodings(read, encoding, before, word):
 @pytest.mark.usefixtures("blocks")
 def test_one_bad_byte_garbles_nothing(read, place):
     content = with_notes({place: "@"}, ",").replace(",1", ",é1").encode().replace(b"@", b"\xe9")
-    with pytest.raises(DataError, match="--encoding"):
+    with asks("--encoding"):
         read(content)
     assert named(read(content, encoding="utf-8")) == {(u, f"é{i}") for u, i in PAIRS}
 
@@ -137,7 +121,7 @@ def test_one_bad_byte_garbles_nothing(read, place):
 def test_an_encoding_that_is_given(read):
     content = "user,item\nann,чай\n".encode("cp1251")
     assert read(content, encoding="cp1251").item_ids == ["чай"]
-    with pytest.raises(DataError, match="is not utf-8"):
+    with asks("is not utf-8"):
         read(content, encoding="utf-8")
 
 
@@ -153,7 +137,7 @@ def test_an_encoding_that_is_given(read):
     ],
 )
 def test_with_no_header_the_values_must_fit(read, form, doubt):
-    with pytest.raises(DataError, match=f"{doubt}.*--item-column"):
+    with asks(f"{doubt}.*--item-column"):
         read(lines(form))
 
 
@@ -174,9 +158,9 @@ def test_the_time_is_found(read, form, header):
 
 
 def test_a_time_that_is_unclear(read):
-    with pytest.raises(DataError, match=r"the time could be 'a' .* or 'b' .*--split random"):
+    with asks(r"the time could be 'a' .* or 'b' .*--split random"):
         read(lines("{u},{i},{t},{t}", "user,item,a,b\n"))
-    with pytest.raises(DataError, match="the time could be column 4"):
+    with asks("the time could be column 4"):
         read(lines("{u},{i},{r},{r}"), split="leave-one-out")
     born = lines("{u},{i},1980-{u}-01", "user,item,born\n")
     assert "split: at random\n" in told(read(born))
@@ -239,9 +223,9 @@ def test_lists_keep_their_own_ratings(read):
     for split in (load(frame), read(frame.to_parquet())):
         assert named(split) == {("1", "5"), ("3", "7")}
         assert split.protocol["dropped"] == {"no item": 1, "negative rating": 1}
-    with pytest.raises(DataError, match="is a list"):
+    with asks("is a list"):
         read(LISTED.to_csv(index=False))
-    with pytest.raises(DataError, match="nested values"):
+    with asks("nested values"):
         load(pd.DataFrame({"user": [1], "item": [{"id": 2}]}))
 
 
@@ -252,10 +236,10 @@ def test_pandas_labels(read, prefix):
     assert named(load(frame)) == named(read(frame.to_csv())) == expected
     assert named(load(frame, user_column=0, item_column=1)) == expected
     assert named(read(frame.to_csv(index=False), header="yes")) == expected
-    with pytest.raises(DataError, match="a position, 'column 1', or a label, 'column 2'"):
+    with asks("a position, 'column 1', or a label, 'column 2'"):
         load(frame, user_column=1, item_column=2)
     assert named(load(frame, user_column="column 1", item_column="column 2")) == expected
-    with pytest.raises(DataError, match=r"numbers the rows|--layout"):
+    with asks(r"numbers the rows|--layout"):
         read(frame.to_csv(header=False))
 
 
@@ -310,12 +294,12 @@ def test_lookups_spell_ids_as_reading_does():
 
 def test_ids_that_were_damaged(read):
     mixed = "user,item\n7,a\n7.0,b\n"
-    with pytest.raises(DataError, match=r"--ids numbers.*--ids text"):
+    with asks(r"--ids numbers.*--ids text"):
         read(mixed)
     assert read(mixed, ids="numbers").user_ids == ["7"]
     assert read(mixed, ids="text").user_ids == ["7", "7.0"]
     assert read("user,item\na,1.0\na,1.5\n").item_ids == ["1.0", "1.5"]
-    with pytest.raises(DataError, match="rounded to 15 digits"):
+    with asks("rounded to 15 digits"):
         read(lines("1234567890123{i}0000,{u}", "user,item\n").replace("1234", "123"))
     assert len(read(lines("1234567890123456{i},{u}", "user,item\n")).user_ids) == 40
 
@@ -324,7 +308,7 @@ def test_ids_in_powers_of_ten(read):
     np.savetxt(file := io.StringIO(), np.array(PAIRS, int), delimiter=",")
     assert named(read(file.getvalue())) == set(PAIRS)
     assert read("user,item\n99999,a\n1e+05,a\n100001,a\n").user_ids[0] == "100000"
-    with pytest.raises(DataError, match="rounded by a spreadsheet"):
+    with asks("rounded by a spreadsheet"):
         read("user,item\n1.23E+05,a\n1.24E+05,a\n")
 
 
@@ -335,7 +319,7 @@ def test_ids_that_look_alike_are_told(read):
 
 @pytest.mark.parametrize("header", ["uid,account_id,sku,content", "user,x,sku,content"])
 def test_a_vague_name_wins_nothing(read, header):
-    with pytest.raises(DataError, match=r"could be .* choose with --(user|item)-column"):
+    with asks(r"could be .* choose with --(user|item)-column"):
         read(lines("{u},1,{i},web", header + "\n"))
 
 
@@ -369,18 +353,20 @@ def test_the_0_of_a_scale_is_kept(read):
 
 def test_events_are_listed_and_filtered(read):
     content = "user,item,event_type\n1,a,view\n1,b,view\n1,c,cart\n1,d,remove_from_cart\n"
-    assert "event_type: 2 view, 1 cart, 1 remove_from_cart; choose" in told(read(content))
+    assert "event_type: 2 view, 1 cart, 1 remove_from_cart; choose" in told(
+        read(content, dislikes="keep")
+    )
     for where in (["event_type=view", "event_type=cart"], "Event Type!=remove_from_cart"):
         split = read(content, where=where)
         assert (split.item_ids, split.protocol["dropped"]) == (list("abc"), {"filtered out": 1})
     assert read(content, where=["3=view", "item!=a"]).item_ids == ["b"]
-    with pytest.raises(DataError, match="never 'buy'; its values include 'view'"):
+    with asks("never 'buy'; its values include 'view'"):
         read(content, where="event_type=buy")
 
 
 @pytest.mark.parametrize("delimiter", " \t,")
 def test_lists_of_one_length(read, delimiter):
     content = "".join(delimiter.join([u, *items]) + "\n" for u, items in LISTED.to_numpy())
-    with pytest.raises(DataError, match="--layout lists"):
+    with asks("--layout lists"):
         read(content, "all.txt")
     assert named(read(content, "all.txt", layout="lists", delimiter=delimiter)) == set(PAIRS)

@@ -12,10 +12,11 @@ import scipy.sparse
 from hypothesis import given
 from hypothesis import strategies as st
 
+from disen_ops.common.errors import DataError
 from disen_ops.data import published
 from disen_ops.data.loading import load_domains, load_split
 from disen_ops.data.options import DataOptions
-from disen_ops.data.split import DataError
+from tests.data.tables import asks
 
 PAIRS = [(0, 1), (0, 3), (2, 0)]
 MATRIX = scipy.sparse.coo_matrix(([1.0, 2.0, 1.0, 0.0], ([0, 0, 2, 1], [1, 3, 0, 1])), shape=(4, 5))
@@ -62,7 +63,7 @@ def test_any_other_class_is_refused_without_running_it(tmp_path):
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "made"),)
 
-    with pytest.raises(DataError, match="mkdir, which was not run"):
+    with asks("mkdir, which was not run"):
         read(tmp_path, train_pkl=pickle.dumps(Makes()))
     assert not (tmp_path / "made").exists()
 
@@ -83,7 +84,7 @@ def test_any_other_class_is_refused_without_running_it(tmp_path):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_bad_pickles(tmp_path, content, message):
-    with pytest.raises(DataError, match=message):
+    with asks(message):
         read(tmp_path, train_pkl=content)
 
 
@@ -142,7 +143,7 @@ def test_selfrec_triples(tmp_path):
     ],
 )
 def test_bad_lists(tmp_path, text, message):
-    with pytest.raises(DataError, match=message):
+    with asks(message):
         read(tmp_path, train_txt=text)
 
 
@@ -155,7 +156,7 @@ def test_one_file_by_itself(tmp_path):
 
 def test_options_that_cannot_apply_are_refused(tmp_path):
     read(tmp_path, train_txt="0 1\n")
-    with pytest.raises(DataError, match="--min-rating does not apply"):
+    with asks("--min-rating does not apply"):
         load_split(tmp_path, DataOptions(min_rating=3))
 
 
@@ -214,16 +215,16 @@ def test_a_download_is_cached_and_a_spoiled_cache_is_mended(mirror, tmp_path):
 
 def test_a_wrong_or_missing_download_is_not_kept(mirror, tmp_path):
     mirror[0].write_text("0 1\n")
-    with pytest.raises(DataError, match="is not the published file"):
+    with asks("is not the published file"):
         load_split("tiny")
     mirror[0].unlink()
-    with pytest.raises(DataError, match=r"cannot download .*404"):
+    with asks(r"cannot download .*404"):
         load_split("tiny")
     assert not (tmp_path / "cache").exists()
 
 
 def test_a_misspelt_name():
-    with pytest.raises(DataError, match="did you mean rlmrec-amazon"):
+    with asks("did you mean rlmrec-amazon"):
         load_split("rlmrec_amazom")
 
 

@@ -4,7 +4,7 @@ from hypothesis import given
 
 from disen_ops import Graph
 from disen_ops.data.sampling import EdgeSampler, NegativeSampler
-from disen_ops.data.split import DataError
+from tests.data.tables import asks
 from tests.parity import batches, patterns, random_graph, seeds
 
 # User 0 has every item, user 1 one, user 2 none and user 3 three.
@@ -33,7 +33,7 @@ def test_a_user_with_every_item_gets_no_negative():
     assert NegativeSampler(GRAPH).sample(torch.tensor([0, 3])).tolist() == [-1, 2]
     edges = torch.cat([torch.stack(batch, dim=1) for batch in EdgeSampler(GRAPH).one_pass(3)])
     assert sorted(edges.tolist()) == [[1, 2], [3, 0], [3, 1], [3, 3]]
-    with pytest.raises(DataError, match="every user has every item"):
+    with asks("every user has every item"):
         EdgeSampler(GRAPH.select(torch.tensor([0])))
 
 

@@ -1,17 +1,13 @@
 """Where tables come from, and what reading leaves alone."""
 
-import bz2
 import dataclasses
-import gzip
 import io
 import json
-import lzma
 import os
 import signal
 import subprocess
 import sys
 import threading
-import zipfile
 
 import numpy as np
 import pandas as pd
@@ -24,40 +20,25 @@ from disen_ops.data.loading import load_data, load_domains
 from disen_ops.data.options import DataOptions
 from disen_ops.data.read import delimited
 from disen_ops.data.read import text as text_module
-from disen_ops.data.split import PARTS, DataError
-
-from .test_recognition import FRAME, PAIRS, lines, load, told
-from .test_tables import named
+from disen_ops.data.split import PARTS
+from tests.data.tables import (
+    FRAME,
+    PACKERS,
+    PAIRS,
+    asks,
+    folder_of,
+    lines,
+    load,
+    named,
+    saved,
+    told,
+    workbook,
+    zipped,
+)
 
 CSV = lines("{u},{i},{r},{t}", "user,item,rating,timestamp\n").encode()
 
 
-def zipped(*contents):
-    with zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
-        for number, content in enumerate(contents):
-            archive.writestr(f"{number}.csv", content)
-    return file.getvalue()
-
-
-def saved(write):
-    write(file := io.BytesIO())
-    return file.getvalue()
-
-
-def workbook(**sheets):
-    with pd.ExcelWriter(file := io.BytesIO()) as book:
-        for name, frame in sheets.items():
-            frame.to_excel(book, sheet_name=name, index=False)
-    return file.getvalue()
-
-
-PACKERS = {
-    "gzip": gzip.compress,
-    "bzip2": bz2.compress,
-    "xz": lzma.compress,
-    "zstd": lambda content: pa.compress(content, "zstd", asbytes=True),
-    "zip": zipped,
-}
 FILES = {
     "csv": CSV,
     **{name: pack(CSV) for name, pack in PACKERS.items()},
@@ -65,14 +46,6 @@ FILES = {
     "Feather": saved(FRAME.to_feather),
     "xlsx": workbook(notes=pd.DataFrame({"Exported": ["today"]}), events=FRAME.astype(int)),
 }
-
-
-def folder_of(path, **files):
-    path.mkdir(exist_ok=True)
-    for name, content in files.items():
-        content = content if isinstance(content, bytes) else content.encode()
-        (path / name.replace("__", ".")).write_bytes(content)
-    return path
 
 
 @pytest.mark.parametrize("kind", FILES)
@@ -88,15 +61,15 @@ def test_a_file_and_a_pipe_of_each_format(tmp_path, monkeypatch, kind):
 @pytest.mark.parametrize("kind", list(FILES)[1:])
 def test_a_file_that_is_cut_short(tmp_path, kind):
     (tmp_path / "file").write_bytes(FILES[kind][:-30])
-    with pytest.raises(DataError, match="is a damaged"):
+    with asks("is a damaged"):
         load(tmp_path / "file")
 
 
 def test_several_tables_in_one_file(tmp_path):
     folder_of(tmp_path, a=zipped(CSV, CSV), b=workbook(one=FRAME, two=FRAME[:5]))
-    with pytest.raises(DataError, match="zip archive of 2 files"):
+    with asks("zip archive of 2 files"):
         load(tmp_path / "a")
-    with pytest.raises(DataError, match="--sheet"):
+    with asks("--sheet"):
         load(tmp_path / "b")
     assert named(load(tmp_path / "b", sheet="two")) == set(PAIRS[:5])
 
@@ -106,7 +79,7 @@ def test_a_table_in_pieces(tmp_path):
     files = {name: frame.to_parquet() for name, frame in pieces.items()}
     folder = folder_of(tmp_path / "spark", _SUCCESS="", **files, **{".part-0.crc": "x"})
     assert named(load(folder)) == named(load(f"{folder}/*.parquet")) == set(PAIRS)
-    with pytest.raises(DataError, match="no file matches"):
+    with asks("no file matches"):
         load(f"{folder}/*.csv")
 
 
@@ -143,7 +116,7 @@ def test_ratings_never_become_items(tmp_path, train, end):
 
 def test_a_part_that_could_be_lists_or_triples(tmp_path):
     folder_of(tmp_path, train__txt=lines("{u} {i}"), test__txt="1 200 4\n2 200 5\n")
-    with pytest.raises(DataError, match="--layout table or --layout lists"):
+    with asks("--layout table or --layout lists"):
         load(tmp_path)
     assert [load(tmp_path, layout=way).test.num_edges for way in ("table", "lists")] == [2, 4]
 
@@ -177,7 +150,7 @@ def test_weights_add_and_are_kept():
     two = load_domains(frame, frame, DataOptions(weight_column="n"))
     assert two.direction(0).train.weight.min() == 2.5
     for bad in (-1, "many", "1,000", np.inf):
-        with pytest.raises(DataError, match="--weight-column"):
+        with asks(r"--where|--decimal"):
             load(FRAME.assign(n=bad), weight_column="n")
 
 
@@ -263,7 +236,7 @@ def test_an_option_is_applied_or_refused(tmp_path, source, applied):
         if name in applied.split():
             load_data(data, options=DataOptions(**{name: value}))
         else:
-            with pytest.raises(DataError, match="--" + name.replace("_", "-")):
+            with asks("--" + name.replace("_", "-")):
                 load_data(data, options=DataOptions(**{name: value}))
 
 
@@ -276,7 +249,7 @@ def test_leave_one_out_with_shares():
         split = load(FRAME, split="leave-one-out", **{f"{part}_share": 0 for part in zeros})
         assert [split.part(part).num_edges for part in PARTS] == sizes
     for share in (0.1, 0.3):
-        with pytest.raises(DataError, match="--test-share does not apply"):
+        with asks("--test-share does not apply"):
             load(FRAME, split="leave-one-out", test_share=share)
 
 
@@ -296,7 +269,7 @@ def test_options_are_plain_values():
         {"where": "a"},
         {"encoding": "x"},
     ):
-        with pytest.raises(DataError, match=r"^--"):
+        with asks(r"^--"):
             DataOptions(**bad)
 
 

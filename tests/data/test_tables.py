@@ -14,7 +14,10 @@ from hypothesis import strategies as st
 
 from disen_ops.data.loading import load_split
 from disen_ops.data.options import DataOptions
-from disen_ops.data.split import DataError
+from tests.data.tables import (
+    asks,
+    named,
+)
 
 ROWS = [
     ("0108", "NA", 5, "2020-01-13"),
@@ -33,22 +36,6 @@ def text(rows=ROWS, header=HEADER, **dialect):
         [header, *rows] if header else rows
     )
     return file.getvalue()
-
-
-def named(split, graph=None):
-    rows, cols = (graph or split.seen()).edges()
-    return {(split.user_ids[u], split.item_ids[i]) for u, i in zip(rows, cols, strict=True)}
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(content, name="events.csv", **options):
-        path = tmp_path / name
-        path.parent.mkdir(exist_ok=True)
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return load_split(path, DataOptions(**options))
-
-    return read
 
 
 SAVED = {
@@ -109,7 +96,7 @@ def test_numeric_ids_in_a_frame():
     split = load_split(pd.DataFrame({"user": [2**53 + 1, 5, 6], "item": [7, None, 8]}))
     assert named(split) == {(str(2**53 + 1), "7"), ("6", "8")}
     assert split.protocol["dropped"] == {"no item": 1}
-    with pytest.raises(DataError, match="may have been rounded"):
+    with asks("may have been rounded"):
         load_split(pd.DataFrame({"user": [2.0**60], "item": [1]}))
 
 
@@ -228,7 +215,7 @@ def test_columns_by_name_or_position(read):
     ids=lambda value: value[:20] if isinstance(value, str) else "",
 )
 def test_the_message_names_the_cause(read, content, options, message):
-    with pytest.raises(DataError, match=message):
+    with asks(message):
         read(content, **options)
 
 

@@ -16,10 +16,10 @@ import pyarrow.compute as pc  # type: ignore[import-untyped]
 import pyarrow.csv  # type: ignore[import-untyped]
 from numpy.typing import NDArray
 
-from disen_ops.common.errors import DataError
-from disen_ops.data.options import DataOptions
+from disen_ops.common.errors import DataError, Option
+from disen_ops.data.read.decisions import ReadOptions
 from disen_ops.data.read.layout import Layout, record
-from disen_ops.data.read.rows import MEASURES, Rows, mapped
+from disen_ops.data.read.rows import MEASURES, Rows, in_parallel
 from disen_ops.data.read.values import NUMBER, are, as_floats
 
 _QUOTES = '""', '\\"'
@@ -33,15 +33,15 @@ def lines_of(block: bytes) -> pa.Array:
 
 
 def read_delimited(
-    blocks: Iterable[bytes], layout: Layout, options: DataOptions, where: str
+    blocks: Iterable[bytes], layout: Layout, options: ReadOptions, where: str
 ) -> Rows:
     return _Reader(layout, options, where).read(blocks)
 
 
 class _Reader:
-    def __init__(self, layout: Layout, options: DataOptions, where: str) -> None:
+    def __init__(self, layout: Layout, options: ReadOptions, where: str) -> None:
         self.layout, self.options, self.places = layout, options, layout.columns.places
-        self.rows = Rows(where, layout.columns.names, is_time_sure=layout.columns.is_time_sure)
+        self.rows = layout.columns.no_rows(where)
         self.delimiter = layout.delimiter if len(layout.delimiter.encode()) == 1 else "\x1f"
         # Every row may stop short of the header, or end in delimiters.
         widths = set(map(len, layout.body))
@@ -55,7 +55,7 @@ class _Reader:
         self.line, self.spanning = layout.skip, 0
 
     def read(self, blocks: Iterable[bytes]) -> Rows:
-        parsed, taken = mapped(self._parse, blocks), 0
+        parsed, taken = in_parallel(self._parse, blocks), 0
         pairs = itertools.pairwise(itertools.chain(parsed, [self._parse(b"")]))
         for (block, table, is_plain), (following, _, _) in pairs:
             if taken or not is_plain.all():
@@ -69,7 +69,10 @@ class _Reader:
                 raise DataError(
                     f"{rows.where}: {rows.dropped[reason]:,} rows have {reason} for its"
                     f" {self.layout.width} columns; put quotes around values that hold the"
-                    " delimiter, or see --delimiter and --layout"
+                    " delimiter, or see ",
+                    Option("delimiter"),
+                    " and ",
+                    Option("layout"),
                 )
         if self.spanning:
             rows.notes.append(f"rows with a quoted value that spans lines: {self.spanning:,}")
@@ -113,8 +116,10 @@ class _Reader:
             ),
         )
         columns = {role: table[name].chunk(0) for role, name in names.items()}
+        has_commas = self.rows.decided.has_decimal_commas or self.options.decimal == "comma"
+        stays_text = {"time": self.options.time_format, "weight": has_commas}
         for role in set(MEASURES) & set(names):
-            if role != "time" or not self.options.time_format:
+            if not stays_text.get(role):
                 columns[role] = as_floats(columns[role], times=role == "time")
         return pa.table(columns)
 
@@ -147,9 +152,8 @@ class _Reader:
             for role, place in self.places.items()
         }
         tables = [table.filter(is_row[is_plain]), pa.table(others)]
-        self.rows.tables += (
-            tables if len(is_plain) - 1 in found else tables[::-1]
-        )  # the last is last
+        # The last row stays last, as it may be a total.
+        self.rows.tables += tables if len(is_plain) - 1 in found else tables[::-1]
         self.rows.count += int(is_row.sum())
         return max(taken - len(is_plain), 0)
 
@@ -171,8 +175,10 @@ class _Reader:
             if not is_literal and self._is_full(spanning):
                 raise DataError(
                     f"{self.rows.where}: line {self.line + number + 1} has an unmatched quote, or a"
-                    f" value of {1 + len(others)} lines that look like rows; give --multiline no or"
-                    " --multiline yes"
+                    f" value of {1 + len(others)} lines that look like rows; give ",
+                    Option("multiline", "no"),
+                    " or ",
+                    Option("multiline", "yes"),
                 )
         ids = [
             fields[p]
@@ -183,7 +189,8 @@ class _Reader:
         if is_open and not is_literal and (is_cut or len(fields) < self.width):
             raise DataError(
                 f"{self.rows.where}: line {self.line + number + 1} has an unmatched quote:"
-                f" {line[:60]!r}; if it is part of the value, give --multiline no"
+                f" {line[:60]!r}; if it is part of the value, give ",
+                Option("multiline", "no"),
             )
         return fields, 1
 

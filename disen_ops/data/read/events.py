@@ -2,7 +2,9 @@
 
 import collections
 import dataclasses
+import hashlib
 import itertools
+import json
 import re
 from collections.abc import Callable
 from typing import Any
@@ -13,16 +15,19 @@ import pyarrow.compute as pc  # type: ignore[import-untyped]
 import torch
 from torch import Tensor
 
-from disen_ops.common.errors import DataError
-from disen_ops.data.ids import numbered
-from disen_ops.data.options import DataOptions
+from disen_ops.common.errors import DataError, Option
+from disen_ops.data.pairs import Pairs
 from disen_ops.data.read import values
-from disen_ops.data.read.numbering import Coded, Mask
-from disen_ops.data.read.rows import HEAD, MEASURES, Rows, mapped
+from disen_ops.data.read.columns import candidates
+from disen_ops.data.read.conditions import Filter
+from disen_ops.data.read.decisions import Decisions, ReadOptions
+from disen_ops.data.read.numbering import TOTAL, Coded, Mask, rules_of
+from disen_ops.data.read.rows import HEAD, MEASURES, Rows, in_parallel
 from disen_ops.data.read.values import Floats
 
 MAX_SPARSE_IDS = 2_000_000
 """Ids that number the rows of the embedding tables must be below this or the edge count."""
+ZERO_LABEL = "0 of a 0/1 rating"
 
 _IDS = "user", "item"
 _MOST_EVENT_TYPES = 30
@@ -38,15 +43,20 @@ class Events:
     item_ids: list[str]
     times: Tensor | None
     weights: Tensor | None
+    rejected: Pairs
     ends: list[int]
     """Where each source's interactions end."""
+    occasions: str
+    """In an update, a hash of the times as they are written, which tells one day from another."""
     protocol: dict[str, Any]
 
 
-def to_events(sources: list[Rows], options: DataOptions, where: str) -> Events:
+def to_events(sources: list[Rows], options: ReadOptions, where: str) -> Events:
     """The sources' interactions under one numbering. Their tables are used up."""
+    if not options.is_update and not any(rows.tables or rows.names for rows in sources):
+        raise DataError(f"{where} is empty, so it has no interactions")
     try:
-        return _Judge(sources, options, where).events()
+        return _Sieve(sources, options, where).events()
     finally:
         _release()
 
@@ -56,19 +66,26 @@ def _release() -> None:
     pa.default_memory_pool().release_unused()
 
 
-class _Judge:
-    def __init__(self, sources: list[Rows], options: DataOptions, where: str) -> None:
+class _Sieve:
+    """All sources' columns by role, and which of their rows are still kept."""
+
+    def __init__(self, sources: list[Rows], options: ReadOptions, where: str) -> None:
         self.sources, self.options, self.where = sources, options, where
         self.sizes = [sum(map(len, rows.tables)) for rows in sources]
         for rows, size in zip(sources, self.sizes, strict=True):
             if size + rows.dropped.total() != rows.count:
                 raise DataError(f"{rows.where} has {rows.count:,} rows, but {size:,} were parsed")
         self.keep = np.ones(sum(self.sizes), bool)
+        self.is_rejected = np.zeros(len(self.keep), bool)
         self.dropped = sum((rows.dropped for rows in sources), collections.Counter[str]())
         self.names = {role: name for rows in sources[::-1] for role, name in rows.names.items()}
         self.notes = list({note: None for rows in sources for note in rows.notes})
         self.types: dict[str, dict[str, int]] = {}
-        tables = [table for rows in sources for table in rows.tables]
+        self.decided: Decisions = options.earlier
+        for rows in sources:
+            self.decided = self.decided.completed_by(rows.decided)
+        self.has_decimal_commas = any(rows.decided.has_decimal_commas for rows in sources)
+        tables = [table for rows in sources for table in rows.tables if len(table)]
         self.chunks = {
             role: [
                 chunk
@@ -80,83 +97,85 @@ class _Judge:
         for rows in sources:
             rows.tables.clear()
 
-    def drop(self, reason: str, rows: Mask) -> None:
-        if rows.any():
-            self.dropped[reason] += int(np.count_nonzero(rows & self.keep))
-            self.keep &= ~rows
-
     def events(self) -> Events:
-        options, sources = self.options, self.sources
-        is_numbered = all(rows.shape is not None for rows in sources) and options.ids != "text"
+        options = self.options
+        has_shape = all(rows.shape is not None for rows in self.sources)
+        is_numbered = has_shape and options.ids != "text" and not options.is_update
         roles = sorted(set(self.chunks) - {*MEASURES, *_IDS * is_numbered}, reverse=True)
-        texts = dict(zip(roles, mapped(Coded.of, map(self.chunks.pop, roles)), strict=True))
+        texts = dict(zip(roles, in_parallel(Coded.of, map(self.chunks.pop, roles)), strict=True))
         _release()
         if is_numbered:
-            ids = [self._row_numbers(axis) for axis in range(2)]
-            no_user, no_item = (codes < 0 for codes, _ in ids)
+            texts |= {role: self._row_numbers(axis) for axis, role in enumerate(_IDS)}
+            no_user, no_item = (texts[role].codes < 0 for role in _IDS)
         else:
-            no_user, no_item = (texts[role].missing(options) for role in _IDS)
-        self.drop("blank", no_user & no_item)
+            no_user, no_item = (texts[role].missing(role, options) for role in _IDS)
+        self._drop("blank", no_user & no_item)
         if not is_numbered:
             self._drop_furniture(texts["user"], texts["item"])
-        self.drop("no user", no_user)
-        self.drop("no item", no_item)
+        has_ids = self.keep & ~no_user & ~no_item
+        self._filter(texts, has_ids)
+        self._drop_lacking("user", no_user)
+        self._drop_lacking("item", no_item)
         if "event" in texts:
-            self._list_types("event", texts["event"])
-        self._filter(texts)
+            self._check_events(texts["event"], has_ids)
         if "rating" in self.chunks:
             self._drop_by_rating()
         weights = self._weights() if "weight" in self.chunks else None
-        times = self._times() if "time" in self.chunks else None
+        times = self._times(texts.get("clock")) if "time" in self.chunks else None
         _release()
-        if not self.keep.any():
+        if not self.keep.any() and not options.is_update:
             reasons = ", ".join(f"{why}: {count}" for why, count in (+self.dropped).items())
             said = f" (dropped, {reasons})" if reasons else ""
             raise DataError(f"{self.where} has no usable rows, so no interactions{said}")
 
         kept = slice(None) if self.keep.all() else self.keep
-        # SELFRec numbers its triples as they come.
-        in_order = sources[0].kind != "triples"
-
-        def number(role: str) -> tuple[Any, list[str]]:
-            texts[role].codes = texts[role].codes[kept]
-            return texts[role].numbered(role, options, self.where, in_order=in_order)
-
-        if is_numbered:
-            (users, user_ids), (items, item_ids) = ((c[kept], numbered(size)) for c, size in ids)
-        else:
-            (users, user_ids), (items, item_ids) = mapped(number, _IDS)
-            if twins := [*texts.pop("user").twins(), *texts.pop("item").twins()]:
-                one, other = map(ascii, twins[0])
-                self.notes.append(
-                    f"ids that look alike are kept apart, as {one} from {other} (of {len(twins):,})"
-                )
+        rejected = [texts[role].rows(self.is_rejected & has_ids) for role in _IDS]
+        users, items = (texts.pop(role).rows(kept) for role in _IDS)
+        if not is_numbered:
+            self._number(users, items)
         times, weights = (None if column is None else column[kept] for column in (times, weights))
-        if times is not None and not sources[0].is_time_sure:
-            times = self._checked_times(times, users, items)
+        if times is not None and not all(rows.is_time_sure for rows in self.sources):
+            times = self._checked_times(times, users.codes, items.codes)
+        if len(users.codes):
+            rules = {"user": rules_of(users.values), "item": rules_of(items.values)}
+            self.decided.ids = self.decided.ids or rules
         bounds = itertools.pairwise([0, *itertools.accumulate(self.sizes)])
-        ends = list(itertools.accumulate(int(np.count_nonzero(self.keep[a:b])) for a, b in bounds))
-        encodings = sorted({rows.encoding or "utf-8" for rows in sources} - {"utf-8"})
-        protocol = {
-            "columns": {role: n for role, n in self.names.items() if not role.startswith("where")},
-            "rows": sum(rows.count for rows in sources),
-            "dropped": dict(+self.dropped),
-        }
-        extras = {"encoding": ", ".join(encodings), "events": self.types, "notes": self.notes}
-        protocol |= {name: value for name, value in extras.items() if value}
         return Events(
-            torch.from_numpy(users),
-            torch.from_numpy(items),
-            user_ids,
-            item_ids,
+            torch.from_numpy(users.codes),
+            torch.from_numpy(items.codes),
+            users.values.to_pylist(),
+            items.values.to_pylist(),
             None if times is None else torch.from_numpy(times),
             None if weights is None else torch.from_numpy(weights),
-            ends,
-            protocol,
+            self._pairs(*rejected),
+            list(itertools.accumulate(int(np.count_nonzero(self.keep[a:b])) for a, b in bounds)),
+            self._occasions(texts),
+            self._protocol(),
         )
 
-    def _row_numbers(self, axis: int) -> tuple[Any, int]:
-        """Ids that are row numbers, with -1 for none; and how many rows they need."""
+    def _drop(self, reason: str, rows: Mask) -> None:
+        if rows.any():
+            self.dropped[reason] += int(np.count_nonzero(rows & self.keep))
+            self.keep &= ~rows
+
+    def _reject(self, reason: str, rows: Mask) -> None:
+        """Drops rows whose user has judged the item, and so must not be offered it."""
+        self.is_rejected |= rows & self.keep
+        self._drop(reason, rows)
+
+    def _drop_lacking(self, role: str, rows: Mask) -> None:
+        """Drops rows with no value. If they are most, the table is not what it was taken for."""
+        count, total = np.count_nonzero(rows & self.keep), np.count_nonzero(self.keep)
+        if count > max(2, total / 2) and role in self.names and not self.options.is_update:
+            raise DataError(
+                f"{self.where}: {count:,} of {total:,} rows have no {role}. If a blank stands for"
+                " the value above it, fill it in; to drop those rows, give ",
+                Option("where", f"{self.names[role]}!="),
+            )
+        self._drop(f"no {role}", rows)
+
+    def _row_numbers(self, axis: int) -> Coded:
+        """Ids that are row numbers, with -1 for none."""
         chunks = (pa.chunked_array([c]) for c in self.chunks.pop(_IDS[axis]))
         texts = (
             c if c.type == pa.int64() else pc.if_else(pc.equal(c, ""), None, c) for c in chunks
@@ -164,66 +183,77 @@ class _Judge:
         ids = np.concatenate([np.zeros(0, int), *(c.cast(pa.int64()).fill_null(-1) for c in texts)])
         limit = max(MAX_SPARSE_IDS, len(ids))
         size = max(int(ids.max(initial=-1)) + 1, *(r.shape[axis] for r in self.sources if r.shape))
-        if size > limit and self.where != "the matrix":
+        if size > limit:
             raise DataError(
                 f"{self.where} has {_IDS[axis]} ids that reach {size - 1}, but here ids number the"
-                f" rows of a table and must be from 0 to {limit - 1}; for others, give --ids text"
+                f" rows of a table and must be from 0 to {limit - 1}; for others, give ",
+                Option("ids", "text"),
             )
-        return ids.astype(np.int32), size
+        return Coded(ids.astype(np.int32), pa.array(np.arange(size)).cast(pa.string()))
 
     def _drop_furniture(self, users: Coded, items: Coded) -> None:
-        """Headers of files that were joined, and a last row of totals."""
+        """Headers of files that were joined, comments, and a last row of totals."""
         names = (
             [name := self.names.get(role, role), f"\ufeff{name}", f"{role}_id"] for role in _IDS
         )
-        self.drop("repeated header", users.among(next(names)) & items.among(next(names)))
+        self._drop("repeated header", users.among(next(names)) & items.among(next(names)))
+        if self.options.ids != "text":
+            comments = users.values.filter(pc.starts_with(users.values, "% ")).to_pylist()
+            self._drop("a comment", users.among(["%", "#", *comments]))
+        known = [word for rules in self.options.earlier.ids.values() for word in rules.words]
         for last in np.flatnonzero(self.keep[-HEAD:])[-1:] + max(len(self.keep) - HEAD, 0):
             for column in (users, items):
                 label = column.values[column.codes[last]].as_py()
-                is_total = re.fullmatch(r"(grand )?totals?:?|sum", label, re.IGNORECASE)
+                is_total = re.fullmatch(TOTAL, label) and label not in known
                 # An item may be called so, but then its user has other rows.
                 if is_total and (rows := users.codes == users.codes[last]).sum() == 1:
-                    self.drop("a total", rows)
+                    self._drop("a total", rows)
 
-    def _list_types(self, role: str, column: Coded) -> None:
-        if len(counts := column.counts(self.keep)) <= _MOST_EVENT_TYPES:
-            self.types[self.names[role]] = counts
-        elif role == "event":
-            del self.names[role]
+    def _filter(self, texts: dict[str, Coded], has_ids: Mask) -> None:
+        """Applies `where`. A row that fails on its rating is remembered, as with `min_rating`."""
+        where = Filter(self.options, self.decided, self.has_decimal_commas, self.notes, self.where)
+        for name in dict.fromkeys(condition.column for condition in self.options.conditions()):
+            if (column := texts.get(f"where {name}")) is None:
+                continue  # the run's option, and a batch with no rows or no columns
+            passes = where.passing(name, column, self.keep)
+            shown = self.names[f"where {name}"]
+            if shown == self.decided.columns.get("rating") or candidates([shown], "rating"):
+                self.is_rejected |= has_ids & ~passes & ~column.among(values.MISSING)
+            self._drop("filtered out", ~passes)
 
-    def _filter(self, texts: dict[str, Coded]) -> None:
-        """Several values that are wanted of one column are alternatives."""
-        groups = collections.defaultdict(list)
-        for name, is_wanted, value in self.options.conditions():
-            groups[name, is_wanted].append(value)
-        for (name, is_wanted), listed in groups.items():
-            column = texts[f"where {name}"]
-            if absent := [value for value in listed if not column.among([value]).any()]:
-                known = ", ".join(map(repr, list(column.counts(self.keep))[:10]))
-                said = f"{name} is never {absent[0]!r}; its values include {known}"
-                if is_wanted and absent == listed:
-                    raise DataError(f"{self.where}: {said}; see --where")
-                self.notes.append(said)
-            self.drop("filtered out", column.among(listed) != is_wanted)
+    def _check_events(self, events: Coded, has_ids: Mask) -> None:
+        """Lists the types of event. One that sounds like a dislike counts only if asked for."""
+        name, options = self.names["event"], self.options
+        if len(counts := events.counts(has_ids)) <= _MOST_EVENT_TYPES:
+            self.types[name] = counts
+        else:
+            del self.names["event"]
+        dislikes = list(filter(values.DISLIKE.fullmatch, counts))
+        self.is_rejected |= events.among(dislikes) & ~self.keep
+        counted = [event for event in events.counts(self.keep) if event in dislikes]
+        wanted = [c.value for c in options.conditions() if c.operator == "="]
+        unasked = [e for e in counted if e not in wanted + options.earlier.counted_events]
+        if unasked and options.dislikes == "drop":
+            liking = next((event for event in counts if event not in dislikes), None)
+            raise DataError(
+                f"{self.where}: {name!r} holds {', '.join(map(repr, unasked))}, which would be"
+                " learned as a liking; say which events count, as with ",
+                Option("where", f"{name}={liking}" if liking else f"{name}!={unasked[0]}"),
+                ", or count them all with ",
+                Option("dislikes", "keep"),
+            )
+        self.decided.counted_events = self.decided.counted_events or counted
 
     def _measure(self, role: str, parse: Callable[[pa.Array], Floats]) -> tuple[Floats, Mask]:
         """A column as numbers, NaN where there is none; and where that is for want of a value."""
         chunks = self.chunks.pop(role)
-        is_float = [chunk.type == pa.float64() for chunk in chunks]
-        texts = [
-            c.cast(pa.large_string())
-            for c, ready in zip(chunks, is_float, strict=True)
-            if not ready
-        ]
+        texts = [c.cast(pa.large_string()) for c in chunks if c.type != pa.float64()]
         numbers = np.concatenate(
-            [
-                c if ready else np.full(len(c), np.nan)
-                for c, ready in zip(chunks, is_float, strict=True)
-            ]
+            [c if c.type == pa.float64() else np.full(len(c), np.nan) for c in chunks]
         )
         is_missing = np.isnan(numbers)
         if texts:
-            is_text = np.repeat(np.logical_not(is_float), list(map(len, chunks)))
+            is_text = np.repeat([c.type != pa.float64() for c in chunks], list(map(len, chunks)))
             text = pc.utf8_trim_whitespace(pa.concat_arrays(texts).fill_null(""))
             is_missing[is_text] = values.is_missing(text)
             is_wanted = is_text & self.keep & ~is_missing
@@ -239,46 +269,93 @@ class _Judge:
         if np.count_nonzero(is_word) > max(2, np.count_nonzero(self.keep) / 2):
             if lowest is not None or self.options.rating_column:
                 raise DataError(
-                    f"{self.where}: most of {self.names['rating']!r} is not numbers; see"
-                    " --rating-column, or choose among its values with --where"
+                    f"{self.where}: most of {self.names['rating']!r} is not numbers; see ",
+                    Option("rating_column"),
+                    ", or choose among its values with ",
+                    Option("where"),
                 )
-            self._list_types("rating", Coded.of(chunks))
-        is_matrix = np.repeat([rows.kind == "matrix" for rows in self.sources], self.sizes)
-        self.drop("no rating", is_missing if lowest is not None else is_missing & is_matrix)
+            if len(counts := Coded.of(chunks).counts(self.keep)) <= _MOST_EVENT_TYPES:
+                self.types[self.names["rating"]] = counts
+        is_matrix = np.repeat([rows.decided.kind == "matrix" for rows in self.sources], self.sizes)
+        self._drop_lacking("rating", is_missing if lowest is not None else is_missing & is_matrix)
         if lowest is not None:
-            self.drop("rating not a number", is_word)
-            self.drop("rating below the minimum", ratings < lowest)
+            self._drop("rating not a number", is_word)
+            self._reject("rating below the minimum", ratings < lowest)
             return
-        is_zero = ratings == 0
         if self.options.dislikes == "drop":
-            self.drop("negative rating", ratings < 0)
-            if is_zero.any() and np.unique(ratings[self.keep & (ratings > 0)]).tolist() == [1]:
-                self.drop("0 of a 0/1 rating", is_zero)
-        self.drop("a stored zero", is_zero & is_matrix)
+            self._reject("negative rating", ratings < 0)
+            if self._zero_is_dislike(ratings):
+                self._drop(ZERO_LABEL, (ratings == 0) & is_matrix)  # there it is no judgement
+                self._reject(ZERO_LABEL, ratings == 0)
+        self._drop("a stored zero", (ratings == 0) & is_matrix)
+
+    def _zero_is_dislike(self, ratings: Floats) -> bool | None:
+        """It is where all other ratings are 1. An update, too small to tell, follows the run."""
+        has_zero, has_one = ((self.keep & (ratings == value)).any() for value in (0, 1))
+        has_other = (self.keep & (ratings > 0) & (ratings != 1)).any()
+        earlier = self.options.earlier
+        if earlier.zero_is_dislike is not None:
+            is_unclear = earlier.zero_is_dislike and has_other
+        elif self.options.is_update and not has_other:
+            is_unclear = not has_one or "rating" in earlier.columns  # a run that kept no scale
+        else:
+            is_unclear = False
+        if is_unclear and has_zero and "rating" in self.names:
+            raise DataError(
+                f"{self.where}: the run does not tell whether a 0 among these ratings is a dislike;"
+                " give ",
+                Option("min_rating", 1),
+                " if it is, or ",
+                Option("min_rating", 0),
+                " if not",
+            )
+        if (
+            earlier.zero_is_dislike is None
+            and not is_unclear
+            and (has_zero or has_one or has_other)
+        ):
+            self.decided.zero_is_dislike = bool(has_one and not has_other)
+        return self.decided.zero_is_dislike
 
     def _weights(self) -> Floats:
-        weights, is_missing = self._measure(
-            "weight", lambda texts: values.weights(texts, self.where)
-        )
-        self.drop("no weight", is_missing)
+        def parse(texts: pa.Array) -> Floats:
+            what = f"{self.where}: in {self.names['weight']!r}, the weight"
+            return values.amounts(texts, self.options.decimal, self.has_decimal_commas, what)
+
+        weights, is_missing = self._measure("weight", parse)
+        self._drop_lacking("weight", is_missing)
         if (bad := self.keep & ~((weights >= 0) & (weights < 1e30))).any():
+            weight = weights[bad.argmax()]
             raise DataError(
-                f"{self.where}: a weight must be from 0 to 1e30, not {weights[bad.argmax()]:g};"
-                " see --weight-column"
+                f"{self.where}: ",
+                Option("weight_column"),
+                f" takes numbers from 0 to 1e30, not {weight:g}; to drop such rows, give ",
+                Option("where", self.names["weight"] + (">0" if weight < 0 else "<1e30")),
             )
-        self.drop("weight of 0", weights < np.finfo(np.float32).tiny)
+        self._drop("weight of 0", weights < np.finfo(np.float32).tiny)
         return weights
 
-    def _times(self) -> Floats | None:
+    def _times(self, clock: Coded | None) -> Floats | None:
         options = self.options
         if options.time_format and all(c.type == pa.float64() for c in self.chunks["time"]):
             options.refuse(["time_format"], f"{self.where}, whose times are not text")
-        times, _ = self._measure(
-            "time", lambda texts: values.times(texts, options.time_format, self.where)
-        )
+
+        def parse(texts: pa.Array) -> Floats:
+            times, formats = values.times(texts, options.time_format, self.where)
+            if len(formats) == 1:
+                self.decided.date_formats[self.names["time"]] = formats[0]
+            return times
+
+        times, _ = self._measure("time", parse)
+        values.check_one_unit(times if self.keep.all() else times[self.keep], self.where)
+        if clock is not None:
+            days, clock = values.stamps_as_seconds(times), clock.rows(self.keep)
+            times = times if days is None else days
+            clock.drop_unused()
+            times[self.keep] += values.clocks(clock.values, self.where)[clock.codes]
         is_missing = ~np.isfinite(times)
         if options.split in ("leave-one-out", "time"):
-            self.drop("no time", is_missing)
+            self._drop_lacking("time", is_missing)
         elif count := np.count_nonzero(is_missing & self.keep):
             if count == np.count_nonzero(self.keep):
                 self.notes.append(f"{self.names.pop('time')!r} holds no times")
@@ -295,7 +372,56 @@ class _Judge:
             if len(own) < len(times) and (own[numbers] == times).all():
                 said = f"{self.names.pop('time')!r} has one time for each {role}"
                 if self.options.split:
-                    raise DataError(f"{self.where}: {said}; choose the time with --time-column")
-                self.notes.append(f"{said}, so it is not used; see --time-column")
+                    raise DataError(
+                        f"{self.where}: {said}; choose the time with ", Option("time_column")
+                    )
+                self.notes.append(f"{said}, so it is not used as the time column")
                 return None
         return times
+
+    def _number(self, users: Coded, items: Coded) -> None:
+        """Mends the ids and sorts them, so that the order of the rows does not matter."""
+        columns = {"user": users, "item": items}
+
+        def number(role: str) -> None:
+            columns[role].drop_unused()
+            columns[role].mend(role, self.options, self.where)
+            if self.decided.kind != "triples":  # SELFRec numbers its triples as they come
+                columns[role].sort()
+
+        list(in_parallel(number, _IDS))
+        if twins := [*users.twins(), *items.twins()]:
+            one, other = map(ascii, twins[0])
+            self.notes.append(
+                f"ids that look alike are kept apart, as {one} from {other} (of {len(twins):,})"
+            )
+
+    def _pairs(self, users: Coded, items: Coded) -> Pairs:
+        """Rejected rows, with their ids spelled as the kept ones are."""
+        for role, column in zip(_IDS, (users, items), strict=True):
+            column.drop_unused()
+            if role in self.decided.ids and self.options.ids != "text":
+                column.follow(self.decided.ids[role], self.options)
+            column.sort()
+        ids = users.values.to_pylist(), items.values.to_pylist()
+        return Pairs(*ids, torch.from_numpy(users.codes), torch.from_numpy(items.codes))
+
+    def _occasions(self, texts: dict[str, Coded]) -> str:
+        columns = (column for role, column in texts.items() if role.startswith("occasion"))
+        counts = [sorted(column.counts(self.keep).items()) for column in columns]
+        return hashlib.sha256(json.dumps(counts).encode()).hexdigest()
+
+    def _protocol(self) -> dict[str, Any]:
+        encodings = {rows.decided.encoding or "utf-8" for rows in self.sources} - {"utf-8"}
+        protocol = {
+            "columns": {role: name for role, name in self.names.items() if " " not in role},
+            "rows": sum(rows.count for rows in self.sources),
+            "dropped": dict(+self.dropped),
+            "reading": self.decided.to_json(),
+        }
+        extras = {
+            "encoding": ", ".join(sorted(encodings)),
+            "events": self.types,
+            "notes": self.notes,
+        }
+        return protocol | {name: value for name, value in extras.items() if value}

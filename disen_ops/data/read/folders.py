@@ -11,7 +11,7 @@ _STEMS = {
     "valid": "valid|val|validation|validate|dev",
     "test": "test|tst|testing",
 }
-_PACKED = r"(\.(gz|bz2|xz|zst|zip))?"
+_PACKED = r"(\.(gz|bz2|xz|zst|lz4|zip))?"
 _TABLE = rf"\.(csv|tsv|parquet|pq|feather|arrow|jsonl?|ndjson|inter|xlsx|dat|rating){_PACKED}"
 _ENDINGS = _TABLE, r"_?(mat)?\.(pkl|pickle)", r"_index\.pkl", rf"\.txt{_PACKED}"  # by preference
 
@@ -26,6 +26,12 @@ def files_of(path: Path) -> list[Path]:
     if path.is_dir():
         return _pieces(path)
     return [path] if path.exists() or str(path) == "-" else matching(str(path))
+
+
+def partition_keys(folder: Path, files: list[Path]) -> dict[str, str]:
+    """The columns that Hive keeps in the names of subfolders, each with one such name."""
+    names = files[0].relative_to(folder).parts[:-1] if folder.is_dir() else ()
+    return {name.partition("=")[0]: name for name in names if "=" in name}
 
 
 def part_files(folder: Path) -> dict[str, list[Path]]:

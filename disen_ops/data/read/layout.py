@@ -5,10 +5,9 @@ import dataclasses
 import functools
 import re
 
-from disen_ops.common.errors import DataError
-from disen_ops.data.options import DataOptions
-from disen_ops.data.read.columns import Columns, are_labels, candidates, find_columns
-from disen_ops.data.read.rows import Kind
+from disen_ops.common.errors import DataError, Option
+from disen_ops.data.read.columns import BOTH_IDS, Columns, are_labels, candidates, find_columns
+from disen_ops.data.read.decisions import Kind, ReadOptions
 from disen_ops.data.read.values import NUMBER, are, are_dates, are_stamps, present
 
 _DELIMITERS = ("\t", "::", ";", "|", ",", " ")
@@ -79,8 +78,28 @@ def _is_like(row: list[str], measures: list[int]) -> bool:
     return all(are(NUMBER, [value]) or are_dates([value]) for value in values)
 
 
-def find_layout(head: str, options: DataOptions, where: str) -> Layout:
-    chosen = options.separator()
+def _is_header(row: list[str], options: ReadOptions) -> bool:
+    """Whether a row names the user and the item."""
+    earlier = options.earlier.columns
+    return all(
+        candidates(row, role, options.column(role))
+        or (role in earlier and candidates(row, role, earlier[role]))
+        for role in ("user", "item")
+    )
+
+
+def _has_decimal_commas(body: list[list[str]], delimiter: str, options: ReadOptions) -> bool:
+    """Whether 1.250 may be a thousand and more. Semicolons divide tables where it is."""
+    cells = "\n".join(cell for row in body for cell in row)
+    if re.search(r"(?m)^-?[\d.]+,(\d\d?|\d{4,})$", cells):
+        return True
+    if delimiter == options.earlier.delimiter:
+        return bool(options.earlier.has_decimal_commas)
+    return delimiter == ";" and not re.search(r"(?m)^-?\d+\.(\d\d?|\d{4,})$", cells)
+
+
+def find_layout(head: str, options: ReadOptions, where: str) -> Layout:
+    chosen, earlier = options.separator(), options.earlier
     delimiters = [chosen] if chosen else [d for d in _DELIMITERS if d in head or d == " "]
     table = functools.cache(functools.partial(_records, head))
 
@@ -95,13 +114,15 @@ def find_layout(head: str, options: DataOptions, where: str) -> Layout:
             where,
             named=has_header,
         )
+        columns.decided.has_decimal_commas = _has_decimal_commas(body, delimiter, options)
+        columns.decided.delimiter = delimiter
         return Layout(delimiter, skip, len(names), has_header, body, columns)
 
     # The header is the first row that names the user and the item.
     for delimiter in delimiters * (options.header != "no"):
         lines, rows = list(table(delimiter)), list(table(delimiter).values())
         for at, row in enumerate(rows):
-            if all(candidates(row, role, options.column(role)) for role in ("user", "item")):
+            if _is_header(row, options) or (at == 0 and row == earlier.names):
                 if delimiter == " " and _usual_width(rows[at + 1 :])[0] not in (0, len(row)):
                     continue  # a title, such as "user item export"
                 below = [other for other in rows[at + 1 :] if len(other) == len(row)]
@@ -111,15 +132,22 @@ def find_layout(head: str, options: DataOptions, where: str) -> Layout:
                     return layout(delimiter, lines[at], lines[above[0]], True)  # it was sorted in
                 return layout(delimiter, lines[at], lines[at] + 1, True)
 
-    delimiter = _delimiter({d: list(table(d).values()) for d in delimiters}, where)
-    width = _usual_width(list(table(delimiter).values()))[0]
+    tables = {d: list(table(d).values()) for d in delimiters}
+    widths = {d: _usual_width(rows)[0] for d, rows in tables.items()}
+    if earlier.delimiter and widths.get(earlier.delimiter) == len(earlier.names):
+        delimiter = earlier.delimiter
+    else:
+        delimiter = _delimiter(tables, where)
+    width = widths[delimiter]
     full = {n: row for n, row in table(delimiter).items() if len(row) == width}
     line = next((n for n, row in full.items() if sum(map(bool, row)) > 1), min(full))
     first, measures = full[line], _measures([row for n, row in full.items() if n > line])
     is_placed = options.user_column and options.item_column
     # A header has words where the rows below have numbers. It may also be pandas' 0, 1, 2.
     signs = {not _is_like(first, [place]) for place in measures if present([first[place]])}
-    if are_labels(first) and delimiter != " ":
+    if width == len(earlier.names) and first[0] != "":
+        signs = {signs == {True}}
+    elif are_labels(first) and delimiter != " ":
         signs = {True} if first[0] == "" or measures[:2] != [0, 1] else set()
     elif not signs and (is_placed or _measures([first])):
         signs = {False}
@@ -127,8 +155,12 @@ def find_layout(head: str, options: DataOptions, where: str) -> Layout:
         return layout(delimiter, line, line + 1, True)
     if options.header is None and signs != {False}:
         raise DataError(
-            f"{where}: cannot tell whether {first[:6]} is a header. If it is, give --header yes, or"
-            " name its columns with --user-column and --item-column; if not, give --header no"
+            f"{where}: cannot tell whether {first[:6]} is a header. If it is, give ",
+            Option("header", "yes"),
+            ", or name its columns with ",
+            *BOTH_IDS,
+            "; if not, give ",
+            Option("header", "no"),
         )
     # Anything above that could be a short row is left for the reader to count.
     skip = next(n for n, row in table(delimiter).items() if sum(map(bool, row)) > 1 or n == line)
@@ -142,8 +174,8 @@ def _delimiter(tables: dict[str, list[list[str]]], where: str) -> str:
     if best is None:
         begins = next(iter(tables.values()))[0][0][:60]
         raise DataError(
-            f"{where} has one column, but needs a user and an item; it begins {begins!r};"
-            " see --delimiter"
+            f"{where} has one column, but needs a user and an item; it begins {begins!r}; see ",
+            Option("delimiter"),
         )
     fitting = {
         d: [row for row in tables[d] if len(row) == width]
@@ -170,32 +202,41 @@ def _delimiter(tables: dict[str, list[list[str]]], where: str) -> str:
             )
         if is_rival:
             raise DataError(
-                f"{where} could be divided at {delimiter!r} or at {other!r}; give --delimiter"
+                f"{where} could be divided at {delimiter!r} or at {other!r}; give ",
+                Option("delimiter"),
             )
     return delimiter
 
 
-def find_kind(block: bytes, options: DataOptions, where: str, train: Kind | None) -> Kind:
-    """Whether lines of whole numbers are a table, or each a user and its items.
-
-    In a folder, `train` is what the training file is; or, for that file, what its name suggests.
-    """
+def find_kind(block: bytes, options: ReadOptions, where: str) -> Kind:
+    """Whether lines of whole numbers are a table, or each a user and its items."""
     if options.layout:
         return options.layout
+    train = options.train_kind
+    earlier = None if train else options.earlier.kind
     is_told = options.user_column or options.item_column or options.header or options.delimiter
-    if is_told or not re.match(rb"\s*\d+(?:[ \t]+\d+)*[ \t]*\n", block):
+    is_numbers = re.match(rb"\s*\d+(?:[ \t]+\d+)*[ \t]*\n", block)
+    if is_told or not is_numbers or earlier in ("table", "triples"):
         return "table"
     for limit in (1000, len(block)):  # a shuffled table's users may take long to repeat
         rows = [row for line in block.split(b"\n", limit)[:limit] if (row := line.split())]
         if (distinct := len({row[0] for row in rows}) / len(rows)) < 0.9:
             break
     widths = collections.Counter(map(len, rows))
-    if max(widths) < 3:
+    if max(widths) < 3 and earlier != "lists":
         return "table" if train in (None, "table", "triples") else "pairs"
     if sum(b"".join(row).isdigit() for row in rows) < 0.9 * len(rows):
         return "table"
     is_ragged = len(widths) > 2 or (len(widths) == 2 and min(widths.values()) > len(rows) / 20)
     later = [[row[p].decode() for row in rows[:1000] if len(row) > p] for p in range(2, 6)]
+    if earlier == "lists" and not any(map(are_stamps, later)):
+        return "lists"
+    if len(widths) > 1 and all(row[0] == b"%d" % (len(row) - 1) for row in rows):
+        raise DataError(
+            f"{where}: each line begins with the count of its items, not with a user; put a user"
+            " in its place or, if those are users, give ",
+            Option("layout", "lists"),
+        )
     is_flag = len(later[0]) > 1 and set(later[0]) == {"1"}
     if is_flag or any(map(are_stamps, later)) or not (is_ragged or distinct >= 0.9):
         return "table"
@@ -209,5 +250,8 @@ def find_kind(block: bytes, options: DataOptions, where: str, train: Kind | None
         return "table"
     raise DataError(
         f"{where}: a line such as {b' '.join(rows[0][:6]).decode()!r} could be a user, an item and"
-        " more columns, or a user and its items; give --layout table or --layout lists"
+        " more columns, or a user and its items; give ",
+        Option("layout", "table"),
+        " or ",
+        Option("layout", "lists"),
     )

@@ -10,13 +10,15 @@ import pyarrow as pa  # type: ignore[import-untyped]
 import pyarrow.compute as pc  # type: ignore[import-untyped]
 from numpy.typing import NDArray
 
-from disen_ops.common.errors import DataError
+from disen_ops.common.errors import DataError, Option
 from disen_ops.data.ids import spelled
-from disen_ops.data.options import DataOptions
-from disen_ops.data.read.values import NULL_WORDS, NULLS
+from disen_ops.data.read.decisions import IdRules, ReadOptions
+from disen_ops.data.read.values import MISSING, NULL_WORDS, NULLS
 
 Mask = NDArray[np.bool_]
 
+TOTAL = r"(?i)^((grand )?totals?:?|sum)$"
+_POINTED = r"^-?\d+\.0+$"
 _POWER = r"^\d(\.\d+)?[eE]\+\d\d$"
 _DAMAGE = {
     _POWER: "was rounded by a spreadsheet; export the column as text",
@@ -25,7 +27,6 @@ _DAMAGE = {
 }
 MANY_ROWS = 1 << 22
 _FIRST_BYTES = np.array([256**count - 1 for count in range(9)], np.uint64)
-_AS_TEXT = "or give --ids text to take ids as they are written"
 
 
 @dataclasses.dataclass
@@ -69,6 +70,26 @@ class Coded:
         merged = pc.replace_with_mask(self.values, chosen, values).dictionary_encode()
         self.codes, self.values = np.asarray(merged.indices)[self.codes], merged.dictionary
 
+    def rows(self, chosen: Mask | slice) -> Self:
+        return type(self)(self.codes[chosen], self.values)
+
+    def used_by(self, rows: Mask | slice) -> Mask:
+        """The values that some rows hold."""
+        is_used = np.zeros(len(self.values), bool)
+        is_used[self.codes[rows]] = True
+        return is_used
+
+    def drop_unused(self) -> None:
+        if not (is_used := self.used_by(slice(None))).all():
+            self.codes = (np.cumsum(is_used, dtype=np.int32) - 1)[self.codes]
+            self.values = self.values.filter(is_used)
+
+    def sort(self) -> None:
+        order = np.asarray(pc.sort_indices(self.values))
+        places = np.empty(len(order), np.int32)
+        places[order] = np.arange(len(order), dtype=np.int32)
+        self.codes, self.values = places[self.codes], self.values.take(order)
+
     def among(self, values: list[str]) -> Mask:
         """The rows that hold any of some values."""
         is_found = np.asarray(pc.is_in(self.values, pa.array(values, self.values.type)))
@@ -80,40 +101,39 @@ class Coded:
         order = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
         return dict(zip(self.values.take(order).to_pylist(), counts[order].tolist(), strict=True))
 
-    def missing(self, options: DataOptions) -> Mask:
+    def missing(self, role: str, options: ReadOptions) -> Mask:
         """The rows with no id. Among numbers, a word such as NA is none."""
         if options.ids == "text":
             return self.among([""])
-        words = pc.is_in(self.values, pa.array(NULL_WORDS))
-        if words.true_count and len(self.values) > 10:
-            others = self.values.filter(
-                pc.invert(pc.is_in(self.values, pa.array(NULLS + NULL_WORDS)))
-            )
-            if _matches(others, r"^\d+(\.0+)?$").false_count <= len(others) // 100:
-                return self.among(NULLS + NULL_WORDS)
-        return self.among(NULLS)
+        if rules := options.earlier.ids.get(role):
+            words = [word for word in NULL_WORDS if rules.are_numbers and word not in rules.words]
+            return self.among(NULLS + words)
+        has_words = pc.is_in(self.values, pa.array(NULL_WORDS)).true_count
+        are_numbers = has_words and len(self.values) > 10 and _are_numbers(self.values)
+        return self.among(MISSING if are_numbers else NULLS)
 
-    def numbered(
-        self, role: str, options: DataOptions, where: str, *, in_order: bool
-    ) -> tuple[NDArray[np.int32], list[str]]:
-        """Each row's number, and the ids. Sorted ids make the order of the rows not matter."""
-        is_used = np.zeros(len(self.values), bool)
-        is_used[self.codes] = True
-        if not is_used.all():
-            self.codes = (np.cumsum(is_used, dtype=np.int32) - 1)[self.codes]
-            self.values = self.values.filter(is_used)
-        if options.ids != "text" and (cause := self._damage(options)):
-            raise DataError(f"{where}: the {role} id {cause}, {_AS_TEXT}")
+    def mend(self, role: str, options: ReadOptions, where: str) -> None:
+        """Spells whole numbers that were saved as floats, and refuses ids that were damaged."""
+        if options.ids != "text" and (cause := self._damage(role, options)):
+            raise DataError(
+                f"{where}: the {role} id ",
+                *cause,
+                ", or give ",
+                Option("ids", "text"),
+                " to take ids as they are written",
+            )
         if options.encoding and (bad := _first(self.values, "\ufffd")):
             raise DataError(
-                f"{where}: the {role} id {bad!r} is not {options.encoding}; see --encoding"
+                f"{where}: the {role} id {bad!r} is not {options.encoding}; see ",
+                Option("encoding"),
             )
-        if not in_order:
-            return self.codes, self.values.to_pylist()
-        order = np.asarray(pc.sort_indices(self.values))
-        places = np.empty(len(order), np.int32)
-        places[order] = np.arange(len(order), dtype=np.int32)
-        return places[self.codes], self.values.take(order).to_pylist()
+
+    def follow(self, rules: IdRules, options: ReadOptions) -> None:
+        """Spells the ids as other rows' were."""
+        if _first(self.values, _POWER):
+            self._spell_powers()
+        if rules.drops_points or options.ids == "numbers":
+            self._drop_points()
 
     def twins(self) -> list[tuple[str, str]]:
         """Ids that differ from another only in the form of a space, an apostrophe or a letter."""
@@ -135,39 +155,61 @@ class Coded:
             self.respell(is_power, pa.array(spelled(powers), self.values.type))
         return is_exact
 
-    def _damage(self, options: DataOptions) -> str | None:
-        """What is wrong with the ids. Those that were whole numbers saved as floats are mended."""
+    def _drop_points(self) -> None:
+        if (is_float := _matches(self.values, _POINTED)).true_count:
+            self.respell(is_float, _without_points(self.values.filter(is_float)))
+
+    def _damage(self, role: str, options: ReadOptions) -> list[str | Option]:
+        """What is wrong with the ids, once those that can be mended are."""
+        rules = options.earlier.ids.get(role)
         marked = self.values.filter(pc.invert(pc.ascii_is_alnum(self.values)))
         if _first(marked, _POWER) and self._spell_powers():
-            return self._damage(options)
-        if _first(marked, "|".join(_DAMAGE)):
-            return next(
-                f"{bad!r} {why}" for p, why in _DAMAGE.items() if (bad := _first(marked, p))
-            )
-        if pointed := _first(marked, r"^-?\d+\.0+$"):
-            is_float = _matches(self.values, r"^-?\d+\.0+$")
-            whole = pc.replace_substring_regex(self.values.filter(is_float), r"\.0+$", "")
-            if options.ids == "numbers" or not is_float.false_count:
-                self.respell(is_float, whole)
-            elif pc.is_in(whole, self.values).true_count or not _first(
-                self.values, r"[^-\d.]|\.0*[1-9]"
-            ):
-                return (
-                    f"{pointed!r} is among ids with no point; give --ids numbers to drop the points"
-                )
+            return self._damage(role, options)
+        for pattern, why in _DAMAGE.items():
+            if bad := _first(marked, pattern):
+                return [f"{bad!r} {why}"]
+        if rules:
+            self.follow(rules, options)
+        elif len(pointed := marked.filter(_matches(marked, _POINTED))):
+            has_twin = pc.is_in(_without_points(pointed), self.values).true_count
+            if options.ids == "numbers" or len(pointed) == len(self.values):
+                self._drop_points()
+            elif has_twin or not _first(self.values, r"[^-\d.]|\.0*[1-9]"):
+                said = f"{pointed[0].as_py()!r} is among ids with no point; drop the points with "
+                return [said, Option("ids", "numbers")]
         long = self.values.filter(pc.greater(pc.binary_length(self.values), 15))
         ends = pc.utf8_slice_codeunits(long.filter(pc.ascii_is_decimal(long)), 15)
         if not _first(ends, "[1-9]") and pc.sum(pc.binary_length(ends), min_count=0).as_py() >= 4:
             bad = _first(long, r"^\d+$")
-            return f"{bad!r}, like all the long ones, was rounded to 15 digits; export them as text"
+            return [f"{bad!r}, like all the long ones, was rounded to 15 digits; export it as text"]
         if pc.is_in(self.values, pa.array(NULL_WORDS)).true_count:
-            (top, most), (_, second), *_ = (
-                *self.counts(np.ones(len(self.codes), bool)).items(),
-                ("", 0),
-            )
-            if top in NULL_WORDS and most >= max(20, 2 * second):
-                return f"{top!r}, in {most:,} rows, may mean none; give --where COLUMN!={top}"
-        return None
+            counts = self.counts(np.ones(len(self.codes), bool))
+            (top, most), (_, second), *_ = *counts.items(), ("", 0)
+            is_known = rules is not None and top in rules.words
+            if top in NULL_WORDS and most >= max(20, 2 * second) and not is_known:
+                said = f"{top!r}, in {most:,} rows, may mean none; give "
+                return [said, Option("where", f"COLUMN!={top}")]
+        return []
+
+
+def rules_of(ids: pa.Array) -> IdRules:
+    """What the ids of a data set, as they were finally spelled, ask of later ones."""
+    others = ids.filter(pc.invert(pc.ascii_is_decimal(ids)))
+    is_word = pc.or_(pc.is_in(others, pa.array(NULL_WORDS)), _matches(others, TOTAL))
+    return IdRules(
+        are_numbers=not len(others) or _are_numbers(ids),
+        drops_points=len(others) < len(ids) and not _first(others, r"^-?\d+\.\d+$"),
+        words=others.filter(is_word).to_pylist(),
+    )
+
+
+def _are_numbers(ids: pa.Array) -> bool:
+    others = ids.filter(pc.invert(pc.is_in(ids, pa.array(MISSING))))
+    return len(others) > 100 * int(_matches(others, r"^-?\d+(\.\d+)?$").false_count)
+
+
+def _without_points(ids: pa.Array) -> pa.Array:
+    return pc.replace_substring_regex(ids, r"\.0+$", "")
 
 
 def _bytes(texts: pa.Array) -> tuple[NDArray[np.int32], NDArray[np.uint8]]:

@@ -10,7 +10,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from disen_ops.data.split import DataError
+from disen_ops.common.errors import DataError
 
 Ids = NDArray[np.integer[Any]]
 Entries = tuple[Ids, Ids, NDArray[Any] | None, tuple[int, int]]

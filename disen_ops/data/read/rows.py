@@ -4,18 +4,19 @@ import collections
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa  # type: ignore[import-untyped]
 import torch
+
+from disen_ops.data.read.decisions import Decisions
 
 HEAD = 200
 """The rows from which a layout is recognised."""
 MEASURES = ("rating", "time", "weight")
 """These roles are text or float64. The others are text, but for a matrix's ids."""
 
-Kind = Literal["table", "triples", "pairs", "lists", "matrix"]
 In = TypeVar("In")
 Out = TypeVar("Out")
 
@@ -30,8 +31,7 @@ class Rows:
     """The source's rows, counted apart from the parser. Each item of a list is one."""
     dropped: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     notes: list[str] = dataclasses.field(default_factory=list)
-    encoding: str | None = None
-    kind: Kind = "table"
+    decided: Decisions = dataclasses.field(default_factory=Decisions)
     shape: tuple[int, int] | None = None
     """The least numbers of users and items, where ids are row numbers rather than text."""
     is_time_sure: bool = True
@@ -42,7 +42,7 @@ class Rows:
         self.count += count
 
 
-def mapped(function: Callable[[In], Out], inputs: Iterable[In]) -> Iterator[Out]:
+def in_parallel(function: Callable[[In], Out], inputs: Iterable[In]) -> Iterator[Out]:
     """`map` on as many threads as torch has, reading only a little ahead.
 
     Arrow's own pool is not used, because its size is a setting of the whole process.

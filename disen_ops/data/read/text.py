@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from disen_ops.common.errors import DataError
+from disen_ops.common.errors import DataError, Option
 
 BLOCK = 1 << 21
 _UTF8_LETTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}")
@@ -15,7 +15,11 @@ _UTF8_LETTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}")
 class Text:
     """Iterates over blocks of whole lines, each of which ends in a line feed."""
 
-    def __init__(self, file: IO[bytes], where: str, encoding: str | None = None) -> None:
+    def __init__(
+        self, file: IO[bytes], where: str, encoding: str | None = None, earlier: str | None = None
+    ) -> None:
+        """`earlier` is the encoding that rows of the same table were found to have."""
+        self.earlier = earlier
         self.file, self.where, self.is_given = file, where, encoding is not None
         self.encoding = encoding and codecs.lookup(encoding).name
         """None while there has been only ASCII."""
@@ -54,12 +58,13 @@ class Text:
         try:
             raw.decode()
         except UnicodeDecodeError:
+            if self.earlier == "cp1252" and b"\0" not in raw:  # a few rows are too few to tell
+                return self.earlier
             from charset_normalizer import from_bytes  # slow to load, and seldom needed
 
             even = raw[: len(raw) // 2 * 2]  # a line feed in UTF-16 is two bytes
-            if (
-                match := from_bytes(even, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
-            ) is None:
+            match = from_bytes(even, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
+            if match is None:
                 raise self._question(raw, "utf-8") from None
             return codecs.lookup(match.encoding).name
         return "utf-8"
@@ -69,7 +74,8 @@ class Text:
         place = max(text.find("\ufffd"), 0)
         return DataError(
             f"{self.where} is not wholly UTF-8, UTF-16 or cp1252, near"
-            f" {text[max(place - 20, 0) : place + 20]!r}; name its encoding with --encoding"
+            f" {text[max(place - 20, 0) : place + 20]!r}; name its encoding with ",
+            Option("encoding"),
         )
 
 

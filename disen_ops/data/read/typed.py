@@ -17,16 +17,16 @@ import pyarrow.json  # type: ignore[import-untyped]
 
 from disen_ops.common.errors import DataError
 from disen_ops.data.ids import as_texts
-from disen_ops.data.options import DataOptions
 from disen_ops.data.read.columns import Columns, find_columns
-from disen_ops.data.read.rows import HEAD, MEASURES, Rows, mapped
+from disen_ops.data.read.decisions import ReadOptions
+from disen_ops.data.read.rows import HEAD, MEASURES, Rows, in_parallel
 from disen_ops.data.read.values import seconds, widened
 
 _LISTS = pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray
 _CONTAINERS = list, tuple, set, np.ndarray
 
 
-def read_frame(frame: Any, options: DataOptions, where: str) -> Rows:
+def read_frame(frame: Any, options: ReadOptions, where: str) -> Rows:
     """A pandas, polars or Arrow table."""
     if hasattr(frame, "iloc"):
         names, column = list(frame.columns), lambda place: frame.iloc[:, place]
@@ -43,11 +43,12 @@ def read_frame(frame: Any, options: DataOptions, where: str) -> Rows:
     return _read_columns(names, column, options, where)
 
 
-def read_parquet(file: IO[bytes], options: DataOptions, where: str) -> Rows:
+def read_parquet(file: IO[bytes], options: ReadOptions, where: str) -> Rows:
     import pyarrow.parquet  # type: ignore[import-untyped]  # slow to load
 
     parquet = pyarrow.parquet.ParquetFile(file, pre_buffer=False)
     names = parquet.schema_arrow.names
+    uuids = {column.path for column in parquet.schema if column.logical_type.type == "UUID"}
 
     def batches(places: Iterable[int], size: int) -> Any:
         return parquet.iter_batches(size, columns=[names[p] for p in places], use_threads=False)
@@ -55,13 +56,18 @@ def read_parquet(file: IO[bytes], options: DataOptions, where: str) -> Rows:
     def head(place: int) -> Any:
         return next((batch[0] for batch in batches([place], HEAD)), [])
 
+    def typed(batch: pa.RecordBatch, name: str) -> pa.Array:
+        """Arrow 18 gives a UUID as its bytes."""
+        is_raw = name in uuids and batch[name].type == pa.binary(16)
+        return pa.ExtensionArray.from_storage(pa.uuid(), batch[name]) if is_raw else batch[name]
+
     rows, columns = _found(names, head, options, where)
     for batch in batches(set(columns.places.values()), 1 << 20):
-        add_typed(rows, {role: batch[name] for role, name in _keys(names, columns).items()})
+        add_typed(rows, {role: typed(batch, name) for role, name in _keys(names, columns).items()})
     return rows
 
 
-def read_json(blocks: Iterable[bytes], options: DataOptions, where: str) -> Rows:
+def read_json(blocks: Iterable[bytes], options: ReadOptions, where: str) -> Rows:
     """A record on each line, or one document."""
     blocks = iter(blocks)
     first = next(blocks)
@@ -95,7 +101,7 @@ def read_json(blocks: Iterable[bytes], options: DataOptions, where: str) -> Rows
         found = [_record(line, where) if line.strip() else {} for line in block.splitlines()]
         return {role: [record.get(key) for record in found] for role, key in keys.items()}
 
-    for values in mapped(parsed, itertools.chain([first], blocks)):
+    for values in in_parallel(parsed, itertools.chain([first], blocks)):
         add_typed(rows, values)
     return rows
 
@@ -115,8 +121,10 @@ def _record(line: bytes, where: str) -> dict[str, Any]:
     return record
 
 
-def _read_document(content: Any, options: DataOptions, where: str) -> Rows:
+def _read_document(content: Any, options: ReadOptions, where: str) -> Rows:
     """Records, or what pandas' `to_json` writes."""
+    if not content:
+        return Rows(where)
     names = None
     if isinstance(content, dict) and isinstance(content.get("data"), list):
         names, content = content.get("columns"), content["data"]
@@ -124,6 +132,14 @@ def _read_document(content: Any, options: DataOptions, where: str) -> Rows:
         values = list(content.values())
         if values and all(isinstance(value, dict) for value in values):
             index = {key: None for value in values for key in value}
+            is_numbered = all(map(str.isdecimal, content))
+            if is_numbered and not all(map(str.isdecimal, index)):  # orient="index"
+                return _read_document(values, options, where)
+            if is_numbered and len(content) > len(index):
+                raise DataError(
+                    f"{where} is JSON whose rows and columns are both numbered, so either could be"
+                    " the rows; name the columns, or write it as records"
+                )
             return _read_columns(
                 list(content), lambda p: list(map(values[p].get, index)), options, where
             )
@@ -145,19 +161,21 @@ def _keys(names: Sequence[str], columns: Columns) -> dict[str, str]:
 
 
 def _found(
-    names: Sequence[Any], column: Callable[[int], Any], options: DataOptions, where: str
+    names: Sequence[Any], column: Callable[[int], Any], options: ReadOptions, where: str
 ) -> tuple[Rows, Columns]:
     def sample(place: int) -> list[str]:
         values = column(place)
         return as_texts(getattr(values, "iloc", values)[:HEAD])
 
     columns = find_columns(list(map(str, names)), sample, options, where)
-    return Rows(where, columns.names, is_time_sure=columns.is_time_sure), columns
+    return columns.no_rows(where), columns
 
 
 def _read_columns(
-    names: Sequence[Any], column: Callable[[int], Any], options: DataOptions, where: str
+    names: Sequence[Any], column: Callable[[int], Any], options: ReadOptions, where: str
 ) -> Rows:
+    if not len(names):
+        return Rows(where)
     rows, columns = _found(names, column, options, where)
     add_typed(rows, {role: column(place) for role, place in columns.places.items()})
     return rows
@@ -200,9 +218,12 @@ def _flat(values: Any, role: str, where: str) -> tuple[Any, Any]:
             return _flat_objects(values, role, where)
         array = values.to_arrow() if hasattr(values, "to_arrow") else pa.array(values)
     if isinstance(array, pa.ChunkedArray):
-        if pa.types.is_dictionary(array.type):
-            array = array.cast(array.type.value_type)
-        array = array.combine_chunks()
+        # Chunk by chunk: joined, they may hold more text than their offsets can reach.
+        chunks = [chunk for chunk in array.chunks if len(chunk)] or [pa.nulls(0)]
+        flat, lengths = zip(*(_flat(chunk, role, where) for chunk in chunks), strict=True)
+        kind = flat[0].type if len({chunk.type for chunk in flat}) == 1 else pa.large_string()
+        joined = pa.chunked_array([chunk.cast(kind) for chunk in flat])
+        return joined, None if lengths[0] is None else np.concatenate(lengths)
     if isinstance(array, _LISTS):
         inner, deeper = _flat(array.flatten(), role, where)
         if deeper is None:

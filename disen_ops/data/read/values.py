@@ -10,7 +10,7 @@ import pyarrow as pa  # type: ignore[import-untyped]
 import pyarrow.compute as pc  # type: ignore[import-untyped]
 from numpy.typing import NDArray
 
-from disen_ops.common.errors import DataError
+from disen_ops.common.errors import DataError, Option
 
 Floats = NDArray[np.float64]
 
@@ -18,7 +18,14 @@ NULLS = ["", "\\N", "NULL", "(null)", "<NA>", "#N/A"]
 """What databases and spreadsheets write for a missing value."""
 NULL_WORDS = ["null", "NA", "N/A", "n/a", "nan", "NaN", "NaT", "None", "undefined"]
 """These may also be someone's name."""
+MISSING = NULLS + NULL_WORDS
 NUMBER = r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?"
+CLOCK = r"([01]?\d|2[0-3]):[0-5]\d(:\d\d([.,]\d+)?)? ?([AaPp][Mm])?"
+DISLIKE = re.compile(
+    r"(?i)((dis|un)like|down.?vote|remove|hide)d?|thumbs?.?down|not.?interested"
+    r"|(return|refund|cancel)(s|l?ed|lation)?|removed?.?from.+|cart.?removed?"
+)
+"""Types of event that speak against an item."""
 
 _ANSWERS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _DATES = [
@@ -40,6 +47,7 @@ _DATES = [
         "%m %d, %Y",
     ),
 ]
+_WITH_WEEKDAY = ["%a %b %d %H:%M:%S %z %Y", "%a %b %d %H:%M:%S %Y", "%a, %d %b %Y %H:%M:%S %Z"]
 _MOMENT = (
     r"(?s)^(?P<date>.*?)(?:[ T,]+(?P<h>\d\d?):(?P<m>\d\d)(?::(?P<s>\d\d(?:[.,]\d+)?))? ?"
     r"(?P<half>[AaPp][Mm])? ?(?:Z|UTC|GMT)?(?:(?P<zh>[-+]\d\d):?(?P<zm>\d\d)?)?)?$"
@@ -47,14 +55,18 @@ _MOMENT = (
 _DATE = re.compile(
     r"(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/. ])(\d\d?|[A-Z][a-z]{2,8})\3(\d\d){1,2}"
     r"|([A-Z][a-z]{2,8}|\d\d) \d\d?, \d{4})([ T,]+\d\d?:\d\d.*)?"
+    r"|[A-Z][a-z]{2},? .{4,20} \d\d:\d\d:\d\d .{3,12}"
 )
 _STAMP = re.compile(  # since 1989, in seconds or their thousandths; or 20210304, with a clock
     r"([6-9]\d{8}|1\d{9})(\d{3}){0,3}(\.\d+)?|(19|20)\d\d(0\d|1[012])[0-3]\d(\d{6})?"
 )
+# The ranges of the same numbers.
+_UNITS = {1000**power: (6e8 * 1000**power, 4e9 * 1000**power) for power in range(4)}
+_COMPACT_DATES, _COMPACT_TIMES = (1.9e7, 2.1e7), (1.9e13, 2.1e13)
 
 
 def present(sample: Sequence[str]) -> list[str]:
-    return [value for value in sample if value not in NULLS and value not in NULL_WORDS]
+    return [value for value in sample if value not in MISSING]
 
 
 def are(pattern: str | re.Pattern[str], sample: Sequence[str]) -> bool:
@@ -73,7 +85,8 @@ def are_stamps(sample: Sequence[str]) -> bool:
 
 def as_floats(column: pa.Array, *, times: bool) -> pa.Array:
     """Plain numbers, or plain ISO 8601, at Arrow's speed. Any other text is left as it is."""
-    kinds = [pa.float64(), *[pa.timestamp("ns"), pa.timestamp("ns", "UTC")] * times]
+    # Not nanoseconds, in which Arrow 18 lets the year 9999 overflow.
+    kinds = [pa.float64(), *[pa.timestamp("us"), pa.timestamp("us", "UTC")] * times]
     for kind in kinds:
         with contextlib.suppress(pa.ArrowInvalid):
             column[:8].cast(kind)  # a cast that fails throughout is slow
@@ -95,7 +108,7 @@ def seconds(moments: pa.Array) -> pa.Array:
 
 
 def is_missing(texts: pa.Array) -> NDArray[np.bool_]:
-    return np.asarray(pc.is_in(texts, pa.array(NULLS + NULL_WORDS)))
+    return np.asarray(pc.is_in(texts, pa.array(MISSING)))
 
 
 def numbers(texts: pa.Array) -> Floats:
@@ -109,27 +122,63 @@ def ratings(texts: pa.Array) -> Floats:
     return np.asarray(np.fmin(numbers(texts), pa.array(list(_ANSWERS.values())).take(answers)))
 
 
-def weights(texts: pa.Array, where: str) -> Floats:
-    values = numbers(texts)
-    is_unclear = np.asarray(pc.match_substring_regex(texts, r"^[1-9]\d?\d?,\d{3}$"))
-    if (bad := np.isnan(values) | is_unclear).any():
+def amounts(texts: pa.Array, decimal: str | None, has_commas: bool, what: str) -> Floats:
+    """Numbers, such as weights. Unless `decimal` is given, 1,250 is asked about; and so is 1.250,
+    in a table that `has_commas` for its decimals."""
+
+    def matching(pattern: str) -> NDArray[np.bool_]:
+        return np.asarray(pc.match_substring_regex(texts, f"^[-+]?{pattern}$"))
+
+    def first(chosen: NDArray[np.bool_]) -> str:
+        return f"{what} {texts[chosen.argmax()].as_py()[:40]!r}"
+
+    if decimal:
+        point, group = (".", ",") if decimal == "point" else (",", ".")
+        is_grouped = matching(rf"[1-9]\d?\d?([{group}]\d{{3}})+([{point}]\d*)?")
+        values = numbers(pc.if_else(is_grouped, pc.replace_substring(texts, group, ""), texts))
+    else:
+        marks = ",." if has_commas or matching(r"\d*,\d+").any() else ","
+        if (is_unclear := matching(rf"[1-9]\d?\d?([{marks}]\d{{3}})+([,.]\d*)?")).any():
+            raise DataError(
+                f"{first(is_unclear)} may have its thousands marked; name the decimal mark with ",
+                Option("decimal", "point"),
+                " or ",
+                Option("decimal", "comma"),
+            )
+        values = numbers(texts)
+    if np.isnan(values).any():
         raise DataError(
-            f"{where}: the weight {texts[bad.argmax()].as_py()[:40]!r} is not a plain number;"
-            " see --weight-column"
+            f"{first(np.isnan(values))} is not a plain number; drop such rows with ",
+            Option("where"),
         )
     return values
 
 
-def times(texts: pa.Array, time_format: str | None, where: str) -> Floats:
-    """Times that are all written one way."""
+def times(texts: pa.Array, time_format: str | None, where: str) -> tuple[Floats, list[str]]:
+    """Times that are all written one way, and the formats that fit them. Numbers have none."""
     if time_format and re.search("%[HIcXT]", time_format):
         return _dates(texts, [time_format], where)
+    if not time_format and re.match(r"[A-Z][a-z]{2},? .* \d\d:\d\d:\d\d \S", texts[0].as_py()):
+        with contextlib.suppress(DataError):
+            return _dates(texts, _WITH_WEEKDAY, where)
     if not time_format and not np.isnan(numbers(texts[:1])[0]):
         if (bad := np.isnan(values := numbers(texts))).any():
             raise _unreadable(texts[bad.argmax()].as_py(), where)
-        return values
+        return values, []
     parts = pc.extract_regex(texts, _MOMENT)
+    days, formats = _dates(parts.field("date"), [time_format] if time_format else _DATES, where)
+    return days + _since_midnight(parts), formats
 
+
+def clocks(texts: pa.Array, where: str) -> Floats:
+    """Times of day, as seconds since midnight. One that is missing is midnight."""
+    is_clock = np.asarray(pc.match_substring_regex(texts, f"^{CLOCK}$"))
+    if (bad := ~is_clock & ~is_missing(texts)).any():
+        raise _unreadable(texts[bad.argmax()].as_py(), where)
+    return _since_midnight(pc.extract_regex(pc.utf8_replace_slice(texts, 0, 0, " "), _MOMENT))
+
+
+def _since_midnight(parts: pa.Array) -> Floats:
     def part(name: str) -> Floats:
         coded = parts.field(name).dictionary_encode()
         return np.array(np.nan_to_num(numbers(coded.dictionary))[coded.indices])
@@ -138,11 +187,42 @@ def times(texts: pa.Array, time_format: str | None, where: str) -> Floats:
     hours = np.where(pc.equal(half, ""), part("h"), part("h") % 12)
     hours += 12 * np.asarray(pc.equal(half, "pm")) - part("zh")
     minutes = 60 * hours + part("m") - np.copysign(part("zm"), part("zh"))
-    days = _dates(parts.field("date"), [time_format] if time_format else _DATES, where)
-    return np.asarray(days + 60 * minutes + part("s"))
+    return np.asarray(60 * minutes + part("s"))
 
 
-def _dates(texts: pa.Array, formats: list[str], where: str) -> Floats:
+def _within(values: Floats, bounds: tuple[float, float]) -> NDArray[np.bool_]:
+    return (values >= bounds[0]) & (values < bounds[1])
+
+
+def stamps_as_seconds(stamps: Floats) -> Floats | None:
+    """Numbers such as 1600000000000 or 20210304, as seconds since 1970; None for any others."""
+    is_absent = ~np.isfinite(stamps)
+    if (_within(stamps, _COMPACT_DATES) | is_absent).all():
+        whole = np.where(is_absent, 0, stamps).astype(np.int64)
+        months = ((whole // 10_000 - 1970) * 12 + whole // 100 % 100 - 1).astype("datetime64[M]")
+        days = months.astype("datetime64[D]").astype(np.int64) + whole % 100 - 1
+        return np.where(is_absent, stamps, days * 86400.0)
+    fitting = (unit for unit, span in _UNITS.items() if (_within(stamps, span) | is_absent).all())
+    return next((stamps / unit for unit in fitting), None)
+
+
+def check_one_unit(times: Floats, where: str) -> None:
+    """Seconds beside milliseconds would put the oldest rows last."""
+    if np.fmax.reduce(times, initial=0) < 4 * np.fmin.reduce(times, initial=np.inf):
+        return
+    spans = *_UNITS.values(), _COMPACT_DATES, _COMPACT_TIMES
+    found = [rows for span in spans if (rows := _within(times, span)).any()]
+    # A counter that starts at 0 passes through those ranges, but lies between them too.
+    if len(found) > 1 and sum(map(np.count_nonzero, found)) >= 0.9 * np.count_nonzero(times > 0):
+        one, other = (times[rows.argmax()] for rows in found[:2])
+        raise DataError(
+            f"{where}: the times {one:.0f} and {other:.0f} seem to have different units; write all"
+            " times one way, or do without them with ",
+            Option("split", "random"),
+        )
+
+
+def _dates(texts: pa.Array, formats: list[str], where: str) -> tuple[Floats, list[str]]:
     """By the one format that fits them all; or by several, if those agree."""
     coded = texts.dictionary_encode()
     distinct, readings, furthest = coded.dictionary.to_pylist(), {}, 0
@@ -160,13 +240,19 @@ def _dates(texts: pa.Array, formats: list[str], where: str) -> Floats:
     if (differs := readings[one] != readings[other]).any():
         raise DataError(
             f"{where}: the time {distinct[differs.argmax()]!r} could be {one} or {other};"
-            " choose with --time-format, or give --split random"
+            " choose with ",
+            Option("time_format"),
+            ", or give ",
+            Option("split", "random"),
         )
-    return np.asarray(readings[one][coded.indices])
+    return np.asarray(readings[one][coded.indices]), list(readings)
 
 
 def _unreadable(value: str, where: str) -> DataError:
     return DataError(
-        f"{where}: cannot read the time {value[:40]!r}; write all times one way and give that with"
-        " --time-format (for example %d/%m/%Y), or do without them with --split random"
+        f"{where}: cannot read the time {value[:40]!r}; write all times one way and give that"
+        " with ",
+        Option("time_format"),
+        " (for example %d/%m/%Y), or do without them with ",
+        Option("split", "random"),
     )

@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from disen_ops.common.errors import DataError, Option
 from disen_ops.data.options import DataOptions
 from disen_ops.data.read.events import Events
-from disen_ops.data.read.rows import mapped
-from disen_ops.data.split import DataError, Split, subset
+from disen_ops.data.read.rows import in_parallel
+from disen_ops.data.split import Split, subset
 from disen_ops.graph import Graph, sorted_edges
 
 _TRAIN, _VALID, _TEST = range(3)
@@ -21,10 +22,11 @@ def split_events(name: str, events: Events, options: DataOptions, seed: int) -> 
     graph, times = _merged(events, options, name)
     kind = options.split or ("random" if times is None else "latest")
     if times is None and kind in ("latest", "time"):
-        raise DataError(f"--split {kind} needs a table with a time column")
+        raise DataError(Option("split", kind), " needs a table with a time column")
     if kind == "leave-one-out":
         shares = [share for share in ("valid_share", "test_share") if getattr(options, share)]
-        options.refuse(shares, "--split leave-one-out, unless it is 0; see --split latest")
+        instead = ", unless it is 0; see ", Option("split", "latest")
+        options.refuse(shares, Option("split", kind), *instead)
         if times is None:
             events.protocol.setdefault("notes", []).append(
                 "there is no time column, so what is left out is chosen at random"
@@ -36,7 +38,8 @@ def split_events(name: str, events: Events, options: DataOptions, seed: int) -> 
         train, valid, test = (subset(graph, part == which) for which in (_TRAIN, _VALID, _TEST))
     else:
         train, valid, test = graph, *[Graph.from_edges([], [], graph.shape)] * 2
-    return Split(name, train, valid, test, events.user_ids, events.item_ids, protocol, True)
+    ids = events.user_ids, events.item_ids
+    return Split(name, train, valid, test, *ids, protocol, True, events.rejected)
 
 
 def split_as_given(
@@ -72,9 +75,8 @@ def split_as_given(
         return subset(whole.with_weight(weight[kept]), is_in[which, kept])
 
     train, valid, test = map(graph, (_TRAIN, _VALID, _TEST))
-    return Split(
-        name, train, valid, test, events.user_ids, events.item_ids, events.protocol, mask_valid
-    )
+    ids = events.user_ids, events.item_ids
+    return Split(name, train, valid, test, *ids, events.protocol, mask_valid, events.rejected)
 
 
 def _count(dropped: dict[str, int], reason: str, count: int) -> None:
@@ -194,5 +196,5 @@ def _latest(
         (a, b, torch.randperm(offsets[b] - offsets[a], generator=generator).numpy())
         for a, b in bounds
     )
-    list(mapped(assign, jobs))
+    list(in_parallel(assign, jobs))
     return torch.from_numpy(part)
