@@ -38,7 +38,7 @@ def _tell(kind: Any, error: BaseException, traceback: Any) -> None:
 
 
 def one_line(error: BaseException) -> str:
-    message = getattr(error, "original", getattr(error, "with_flags", str(error)))
+    message = getattr(error, "with_flags", str(error))
     text = " ".join(message.split("\n")).strip()
     if isinstance(error, KeyboardInterrupt):
         return "interrupted" + f"; {text}" * bool(text)

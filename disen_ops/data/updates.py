@@ -151,7 +151,9 @@ def _read_for_either(
     source: Any, options: list[ReadOptions], domains: tuple[Split, ...]
 ) -> dict[int, _Batch]:
     """A batch as read for the one of two domains that knows most of its items."""
-    question = DataError("the items do not tell whose events these are; give ", Option("domain"))
+    question = DataError(
+        "the items do not tell whose events these are; say so with ", Option("domain")
+    )
     if options[0] == options[1]:
         read = dict.fromkeys(range(2), _read(source, options[0]))
     elif isinstance(source, str | os.PathLike) and _is_stream(Path(source)):
