@@ -22,8 +22,8 @@ def prepare() -> None:
     from disen_ops.common import limits  # a library's host need not wait for psutil
 
     for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):  # ids are UTF-8, whatever the console is
-            stream.reconfigure(encoding="utf-8", errors=stream.errors)
+        if isinstance(stream, io.TextIOWrapper):  # the same bytes, whatever the console is
+            stream.reconfigure(encoding="utf-8", errors=stream.errors, newline="\n")
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", SPINS)
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # large tables fault in as huge pages

@@ -4,8 +4,11 @@ import functools
 import hashlib
 import os
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+import pytest
 
 from disen_ops import native
 
@@ -25,6 +28,8 @@ FLAGS += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]  # as a 
 
 def build(csrc=CSRC):
     """The library for a tree of sources, from the cache if they are unchanged."""
+    if sys.platform != "linux":
+        pytest.skip("the emulation switches stacks by glibc's means")
     compiler = os.environ.get("CXX", "c++")
     files = [*sorted(csrc.glob("*/*.cu")), csrc / "backend.cpp", *sorted(HERE.glob("*.cpp"))]
     headers = sorted([*csrc.rglob("*.h"), *csrc.rglob("*.cuh"), *HERE.glob("*.h")])

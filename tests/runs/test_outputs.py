@@ -33,7 +33,10 @@ def test_a_nightly_job_loses_nothing_and_needs_no_further_flag(cli, run):
     for night in ("monday", "tuesday"):
         before = {name: files(run)[name] for name in MADE}
         NEWS.assign(user=night).to_csv("news.csv", index=False)
-        assert cli("update", "run", "news.csv", "--out", "run", "--overwrite")[0] == 0
+        status, _, said = cli("update", "run", "news.csv", "--out", "run", "--overwrite")
+        named = ", ".join(str(run / name) for name in MADE)
+        assert status == 0
+        assert f"these are kept, but are now out of date: {named}" in said.splitlines()
         assert files(run).items() > before.items()
         assert cli("export", "run")[0] == cli("report", "run")[0] == 0
         assert all(files(run)[name] != before[name] for name in MADE)
