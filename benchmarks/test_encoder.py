@@ -3,9 +3,10 @@
 import pytest
 import torch
 
+from disen_ops.backends import scope
 from disen_ops.data.synthetic import planted_graph, tastes
 from disen_ops.models.base import adjacency
-from disen_ops.ops.masked_encoder import masked_encoder, masked_layers
+from disen_ops.ops.masked_encoder import masked_encoder
 
 from . import graphs
 from .race import OURS, Workload
@@ -23,13 +24,7 @@ def encoder(width, interactions, *, bf16=False):
     def fused(*tensors):
         return masked_encoder(graph, tensors[:2], tensors[2:], LAYERS, rows=rows)
 
-    def composed(*tensors):
-        layers, views = masked_layers(graph, tensors[:2], tensors[2:], LAYERS)
-        total = layers[0] + layers[1]
-        for layer in layers[2:]:
-            total += layer
-        return total, [{n: v.index_select(0, rows) for n, v in each.items()} for each in views]
-
+    composed = scope.forcing({"masked_encoder": "torch"})(fused)
     upstream = torch.randn(graph.shape[0], width)
 
     def passes(encode):

@@ -14,11 +14,12 @@ from disen_ops.data.loading import load_split
 from disen_ops.data.options import DataOptions
 from disen_ops.data.sampling import NegativeSampler
 from disen_ops.evaluation.ranking import AllItemRanking
+from disen_ops.graph.sparse import Sparse
+from disen_ops.graph.terms import Walk
 from disen_ops.models.embeddings import Embeddings
-from disen_ops.scoring.mixture import Mixture, Walk
+from disen_ops.scoring.mixture import Mixture
 from disen_ops.scoring.neighbours import WITHIN, Hop
 from disen_ops.scoring.scorer import best_items
-from disen_ops.scoring.sparse import Sparse
 from disen_ops.scoring.walk import WalkConfig
 
 from . import graphs

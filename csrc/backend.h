@@ -9,7 +9,9 @@
 #include "intent_aggregate/intent_aggregate.h"
 #include "intent_attention/intent_attention.h"
 #include "inter_domain_loss/inter_domain_loss.h"
+#include "masked_encoder/masked_encoder.h"
 #include "masked_propagate/masked_propagate.h"
+#include "neighbours/neighbours.h"
 #include "propagate/propagate.h"
 #include "softmax_loss/softmax_loss.h"
 #include "topk/topk.h"
@@ -36,13 +38,19 @@
   X(AffinityWalkArgs)            \
   X(WalkMeanArgs)                \
   X(InterDomainArgs)             \
-  X(TopkArgs)
+  X(TopkArgs)                    \
+  X(SparseTopkArgs)              \
+  X(MixedTopkArgs)
+
+// The fused encoder saves a CPU's trips to memory. A GPU runs its parts, so its entries are null.
+#define DISEN_FUSED_KERNELS(X) X(MaskedEncoderArgs) X(MaskedEncoderBackwardArgs)
 
 namespace disen {
 
 struct Backend {
 #define DISEN_ENTRY(Args) void (*run_##Args)(Context&, const Args&);
   DISEN_KERNELS(DISEN_ENTRY)
+  DISEN_FUSED_KERNELS(DISEN_ENTRY)
 #undef DISEN_ENTRY
 };
 

@@ -9,6 +9,7 @@ if startup.is_command():  # OpenMP reads its variables when torch loads
     startup.prepare()
 
 from disen_ops import reference
+from disen_ops.backends import selfcheck as selfcheck
 from disen_ops.graph import Graph
 from disen_ops.ops.affinity_walk import affinity_walk
 from disen_ops.ops.edges import edge_dot, edge_softmax, edge_sum
@@ -22,6 +23,9 @@ from disen_ops.ops.masked_propagate import masked_propagate
 from disen_ops.ops.propagate import propagate
 from disen_ops.ops.softmax_loss import softmax_loss
 from disen_ops.ops.topk import topk
+
+for _op in ("masked_encoder", "mixed_topk", "sparse_topk", "unit"):  # registered, but not exported
+    importlib.import_module(f"disen_ops.ops.{_op}")
 
 if TYPE_CHECKING:
     from disen_ops import compat as compat

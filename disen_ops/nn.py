@@ -6,19 +6,16 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from disen_ops import (
-    affinity_walk,
-    edge_dot,
-    info_nce,
-    intent_aggregate,
-    intent_attention,
-    masked_propagate,
-    propagate,
-)
 from disen_ops.common.precision import summing_dtype
 from disen_ops.functional import dropout
 from disen_ops.graph import Graph
-from disen_ops.ops.edges import routing_weights
+from disen_ops.ops.affinity_walk import affinity_walk
+from disen_ops.ops.edges import edge_dot, routing_weights
+from disen_ops.ops.info_nce import info_nce
+from disen_ops.ops.intent_aggregate import intent_aggregate
+from disen_ops.ops.intent_attention import intent_attention
+from disen_ops.ops.masked_propagate import masked_propagate
+from disen_ops.ops.propagate import propagate
 from disen_ops.ops.unit import unit
 from disen_ops.reference import Reduction
 

@@ -5,7 +5,7 @@ Each function has the signature of its twin in `disen_ops`, which documents it a
 arguments. These are written to be read, and do keep [E, D] tensors and whole score matrices.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal, cast
 
 import torch
@@ -16,9 +16,12 @@ from disen_ops import randomness
 from disen_ops.common import transforms
 from disen_ops.common.precision import full_precision, summing_dtype
 from disen_ops.graph import Graph
+from disen_ops.graph.sparse import Sparse
+from disen_ops.graph.terms import Terms
 
 Reduction = Literal["mean", "sum", "none"]
 Method = Literal["exact", "moments"]
+Views = dict[str, Tensor]
 
 
 def unit(v: Tensor) -> Tensor:
@@ -119,6 +122,55 @@ def masked_propagate(graph: Graph, keys: Tensor, x: Tensor) -> Tensor:
 @full_precision()
 def intent_attention(x: Tensor, prototypes: Tensor) -> Tensor:
     return (x @ prototypes).softmax(dim=-1) @ prototypes.T
+
+
+def masked_encoder(
+    graph: Graph,
+    tables: Sequence[Tensor],
+    prototypes: Sequence[Tensor],
+    layers: int,
+    *,
+    local_mask: bool = True,
+    intent_mask: bool = True,
+    rows: Tensor | None = None,
+) -> tuple[Tensor, list[Views]]:
+    settings = layers, local_mask, intent_mask, rows
+    return masked_encoder_with(
+        propagate, masked_propagate, intent_attention, graph, tables, prototypes, *settings
+    )
+
+
+def masked_encoder_with(
+    propagate: Callable[..., Tensor],
+    masked_propagate: Callable[..., Tensor],
+    intent_attention: Callable[..., Tensor],
+    graph: Graph,
+    tables: Sequence[Tensor],
+    prototypes: Sequence[Tensor],
+    layers: int,
+    local_mask: bool,
+    intent_mask: bool,
+    rows: Tensor | None,
+) -> tuple[Tensor, list[Views]]:
+    """`masked_encoder` from its three parts on any back end."""
+    total = e = torch.cat(list(tables))
+    sizes, picked = [table.shape[0] for table in tables], []
+    for _ in range(layers):
+        views = {"z": propagate(graph, e)}
+        if local_mask:
+            views["h_z"] = masked_propagate(graph, views["z"], e)
+        if prototypes:
+            views["r"] = torch.cat([*map(intent_attention, e.split(sizes), prototypes)])
+        if prototypes and intent_mask:
+            views["h_r"] = masked_propagate(graph, views["r"], e)
+        first, *others = views.values()
+        e = e + first
+        for view in others:
+            e += view
+        total = total + e
+        if rows is not None:
+            picked.append({name: view.index_select(0, rows) for name, view in views.items()})
+    return total, picked
 
 
 @full_precision(loss=True)
@@ -281,6 +333,10 @@ def topk(
     skipped = torch.zeros_like(scores, dtype=torch.bool)
     if exclude is not None:
         skipped[exclude.edges()] = True
+    return _best(scores, skipped, k)
+
+
+def _best(scores: Tensor, skipped: Tensor, k: int) -> tuple[Tensor, Tensor]:
     ids = scores.argsort(dim=-1, descending=True, stable=True)
     ids = ids.gather(1, skipped.gather(1, ids).byte().argsort(dim=-1, stable=True)[:, :k])
     missing, short = skipped.gather(1, ids), (0, k - ids.shape[1])
@@ -288,3 +344,45 @@ def topk(
         F.pad(scores.gather(1, ids).masked_fill(missing, -torch.inf), short, value=-torch.inf),
         F.pad(ids.masked_fill(missing, -1), short, value=-1),
     )
+
+
+def mixed_topk(
+    terms: Terms,
+    users: Tensor,
+    k: int,
+    exclude: Graph | None = None,
+    rows: Tensor | None = None,
+    order: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    scores = terms.scores_without_walk(users)
+    if walk := terms.walk:
+        histories, neighbours = walk.histories.select(users).dense(), walk.neighbours.dense()
+        scores += walk.scores_of(histories.to(scores) @ neighbours.to(scores))
+    scores = scores if order is None else scores[:, order]
+    skipped = ~(scores > -torch.inf)
+    if exclude is not None:
+        rows = torch.arange(len(users), device=users.device) if rows is None else rows
+        skipped |= Sparse.pattern(exclude).select(rows).dense() > 0
+    return _best(scores, skipped, k)
+
+
+def sparse_topk(
+    a: Sparse,
+    b: Sparse,
+    k: int,
+    *,
+    rows: Tensor | None = None,
+    inner: Tensor | None = None,
+    columns: Tensor | None = None,
+    skip_diagonal: bool = False,
+) -> Sparse:
+    left = a.dense() if inner is None else a.dense() * inner
+    product = left @ b.dense().to(left)
+    product = product if columns is None else product * columns
+    product = product if rows is None else product * rows[:, None]
+    if skip_diagonal:
+        product.diagonal().zero_()
+    values, cols = _best(product, ~(product > 0), min(k, b.columns))
+    is_kept = cols >= 0
+    offsets = F.pad(is_kept.sum(dim=1).cumsum(dim=0), (1, 0))
+    return Sparse(offsets, cols[is_kept].int(), values[is_kept], b.columns)

@@ -3,8 +3,11 @@
 import torch
 from hypothesis import strategies as st
 
+import disen_ops
 from disen_ops import Graph, reference
+from disen_ops.backends.samples import all_samples
 from disen_ops.backends.selfcheck import converted, function, outcome
+from disen_ops.graph.sparse import Sparse
 
 EPSILON = torch.finfo(torch.float32).eps
 
@@ -13,6 +16,31 @@ widths = st.sampled_from([1, 2, 3, 4, 7, 8, 9, 16, 17, 24, 32, 33, 42, 64, 65, 1
 batches = st.sampled_from([1, 2, 5, 11, 12, 23, 24, 25, 47, 48, 49, 64, 65, 100, 130, 201])
 PATTERNS = ["uniform", "skewed", "mostly_empty", "no_edges", "symmetric"]
 patterns = st.sampled_from(PATTERNS)
+
+
+def samples():
+    """The public ops' small samples."""
+    return {op: arguments for op, arguments in all_samples().items() if op in disen_ops.__all__}
+
+
+def whole_numbers(*shape):
+    """Their sums are exact, and ties are many."""
+    return torch.randint(-3, 4, shape).float()
+
+
+def ragged(rows, columns, density):
+    """Whole numbers from 0 to 3, in rows that differ in how many are 0."""
+    is_kept = torch.rand(rows, columns) < density * torch.rand(rows, 1) ** 2
+    return torch.randint(1, 4, (rows, columns)).float() * is_kept
+
+
+def sparse(matrix):
+    return Sparse.weighted(Graph.from_torch(matrix))
+
+
+def dense(matrix):
+    assert matrix.is_sound()
+    return torch.from_numpy(matrix.to_scipy().toarray())
 
 
 def variable(*shape):
@@ -67,4 +95,12 @@ def assert_parity(op, device, *, terms=1.0, **arguments):
             true.abs().max(), terms
         )
         assert error <= allowed, f"{op}: {name} is off by {error:.3g}, above {allowed:.3g}"
+    return found
+
+
+def assert_exact_topk(device, **arguments):
+    found = run("topk", device, **arguments)
+    expected = outcome(reference.topk, converted(arguments, "cpu"))
+    torch.testing.assert_close(found["ids"], expected["ids"], rtol=0, atol=0)
+    torch.testing.assert_close(found["out"], expected["out"], rtol=0, atol=0, equal_nan=True)
     return found

@@ -10,14 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch.autograd import Function
 
-from disen_ops.backends import scope
-from disen_ops.backends.kernels import kernels
+from disen_ops.backends import kernels, scope
 from disen_ops.backends.torch import blocks, dense, sparse
 from disen_ops.backends.torch.csr import Csr
 from disen_ops.ops import intent_attention
 
 EXPERT, CORNERS, BARE = "expert torch", "torch cutting corners", "bare torch"
-_ALL = dict.fromkeys(kernels, "torch")
+_ALL = dict.fromkeys(kernels.ops, "torch")
 
 
 def back_end():

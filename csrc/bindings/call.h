@@ -76,6 +76,7 @@ class Call final : public Context {
 #define DISEN_RUN(Args) \
   void run(const Args& args) { backend_->run_##Args(*this, args); }
   DISEN_KERNELS(DISEN_RUN)
+  DISEN_FUSED_KERNELS(DISEN_RUN)
 #undef DISEN_RUN
 
   void* allocate(int64_t bytes) override;

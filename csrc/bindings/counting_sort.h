@@ -5,36 +5,20 @@
 #include <utility>
 
 #include "bindings/call.h"
+#include "common/shares.h"
 
 namespace disen {
 
-// One even share of some places for each worker.
-class Shares {
- public:
-  // A worker is worth waking for some thousands of places, and for `least` of them.
-  Shares(Call& call, int64_t count, int64_t least = 0)
-      : workers(std::clamp<int64_t>(count / larger(least, 8192), 1, call.threads())),
-        call_(call),
-        count_(count) {}
+// A worker is worth waking for some thousands of places, and for `least` of them.
+inline int workers_for_places(const Call& call, int64_t count, int64_t least = 0) {
+  return std::clamp<int64_t>(count / larger(least, 8192), 1, call.threads());
+}
 
-  // body(first, last, worker)
-  template <class Body>
-  void run(const Body& body) const {
-    const auto share = [&](int worker) {
-      body(count_ * worker / workers, count_ * (worker + 1) / workers, worker);
-    };
-    if (workers == 1) return share(0);
-    call_.parallel(
-        workers, [](const void* it, int worker) { (*static_cast<decltype(&share)>(it))(worker); },
-        &share);
-  }
-
-  const int workers;
-
- private:
-  Call& call_;
-  const int64_t count_;
-};
+// body(first, last, worker) on even shares of `count` places.
+template <class Body>
+void for_places(Call& call, int64_t count, const Body& body) {
+  for_shares(call, workers_for_places(call, count), count, body);
+}
 
 // Each worker counts the ids of its share, and later deals them out from where the others' end.
 template <class Id>
@@ -42,11 +26,15 @@ class CountingSort {
  public:
   // id(at) reads one of `count` ids, which must lie in [0, size).
   CountingSort(Call& call, int64_t count, int64_t size, Id id)
-      : shares_(call, count, size), size_(size), id_(id) {
+      : call_(call),
+        workers_(workers_for_places(call, count, size)),
+        count_(count),
+        size_(size),
+        id_(id) {
     call.require(size >= 0 && size <= INT32_MAX && count <= INT32_MAX, "sizes must be below 2^31");
     offsets = call.empty({size + 1}, true, ScalarType::Long);
-    next_ = scratch<int32_t>(call, shares_.workers * size);
-    shares_.run([=, this](int64_t first, int64_t last, int worker) {
+    next_ = scratch<int32_t>(call, workers_ * size);
+    for_shares(call, workers_, count, [=, this](int64_t first, int64_t last, int worker) {
       int32_t* counts = next_ + worker * size;
       std::fill_n(counts, size, 0);
       for (int64_t at = first; at < last; ++at) {
@@ -56,7 +44,7 @@ class CountingSort {
     int64_t *starts = data<int64_t>(offsets), total = 0;
     for (int64_t value = 0; value < size; ++value) {
       starts[value] = total;
-      for (int worker = 0; worker < shares_.workers; ++worker) {
+      for (int worker = 0; worker < workers_; ++worker) {
         total += std::exchange(next_[worker * size + value], total);
       }
     }
@@ -67,7 +55,7 @@ class CountingSort {
   template <class Target, class Putter>
   void deal(const Target* target, const Putter& putter) const {
     constexpr int64_t kAhead = 16;
-    shares_.run([&](int64_t first, int64_t last, int worker) {
+    for_shares(call_, workers_, count_, [&](int64_t first, int64_t last, int worker) {
       int32_t* next = next_ + worker * size_;
       auto put = putter(first);
       const Id id = id_;
@@ -81,8 +69,9 @@ class CountingSort {
   Tensor offsets;  // [size + 1], where each id starts
 
  private:
-  const Shares shares_;
-  const int64_t size_;
+  Call& call_;
+  const int workers_;
+  const int64_t count_, size_;
   const Id id_;
   int32_t* next_;
 };

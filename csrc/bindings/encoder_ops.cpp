@@ -1,5 +1,5 @@
 // torch.ops.disen: DCCF's encoder in one call. Its kernels are the CPU's alone.
-#include "bindings/cpu_only.h"
+#include "bindings/call.h"
 
 namespace disen {
 namespace {
@@ -8,7 +8,7 @@ EncoderModel encoder_model(Call& call, const Tensor& users, const Tensor& items,
                            const Optional& prototypes, const Tensor& rows, const Tensor& offsets,
                            const Tensor& cols, const Tensor& order, int64_t layers, bool local_mask,
                            bool intent_mask, bool bf16) {
-  call.require(users.is_cpu(), "the tensors must be on the CPU");
+  call.require(!call.runs_cuda(), "there is no CUDA kernel");
   const Pattern graph = call.pattern(offsets, cols, offsets, cols, order);
   const Shape first = call.shape(users, "users", 2);
   const Shape second{graph.forward.rows - first[0], first[1]};
@@ -57,12 +57,12 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> masked_encode
   const Tensor inner = call.empty(shapes.inner), keys = call.empty(shapes.keys);
   const Tensor mask = call.empty(shapes.by_edge), inverse_norm = call.empty(shapes.by_node);
   const Tensor mask_sum = call.empty(shapes.by_node);
-  run_on_cpu(call, MaskedEncoderArgs{model,
-                                     call.input(weight, "weight", {cols.numel()}),
-                                     {slots, data(inner), data(keys), data(mask),
-                                      data(inverse_norm), data(mask_sum)},
-                                     data(total),
-                                     data(views)});
+  call.run(MaskedEncoderArgs{
+      model,
+      call.input(weight, "weight", {cols.numel()}),
+      {slots, data(inner), data(keys), data(mask), data(inverse_norm), data(mask_sum)},
+      data(total),
+      data(views)});
   return {total, views, inner, keys, mask, inverse_norm, mask_sum};
 }
 
@@ -79,18 +79,17 @@ std::tuple<Tensor, Tensor> masked_encoder_backward(Tensor grad, Tensor grad_view
   const EncoderShapes shapes(model, layers);
   const Tensor grad_tables = call.empty(shapes.table);
   const Tensor grad_prototypes = call.empty({2, model.width, model.intents});
-  run_on_cpu(call,
-             MaskedEncoderBackwardArgs{
-                 model,
-                 call.input(t_weight, "t_weight", {cols.numel()}),
-                 {layers, call.input(inner, "inner", shapes.inner),
-                  call.input(keys, "keys", shapes.keys), call.input(mask, "mask", shapes.by_edge),
-                  call.input(inverse_norm, "inverse_norm", shapes.by_node),
-                  call.input(mask_sum, "mask_sum", shapes.by_node)},
-                 call.input(grad, "grad", shapes.table),
-                 call.input(grad_views, "grad_views", shapes.views),
-                 data(grad_tables),
-                 data(grad_prototypes)});
+  call.run(MaskedEncoderBackwardArgs{
+      model,
+      call.input(t_weight, "t_weight", {cols.numel()}),
+      {layers, call.input(inner, "inner", shapes.inner), call.input(keys, "keys", shapes.keys),
+       call.input(mask, "mask", shapes.by_edge),
+       call.input(inverse_norm, "inverse_norm", shapes.by_node),
+       call.input(mask_sum, "mask_sum", shapes.by_node)},
+      call.input(grad, "grad", shapes.table),
+      call.input(grad_views, "grad_views", shapes.views),
+      data(grad_tables),
+      data(grad_prototypes)});
   return {grad_tables, grad_prototypes};
 }
 

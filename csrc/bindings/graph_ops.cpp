@@ -32,9 +32,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> transpose_edges(Tensor rows, 
     return [=](int64_t place, int64_t at) { from[place] = at, to[at] = place; };
   });
   const Tensor t_rows = integers(call, count), t_weight = call.empty({count}, weight.has_value());
-  Shares(call, count)
-      .run([=, ids = data<int32_t>(t_rows), values = data(t_weight)](int64_t first, int64_t last,
-                                                                     int) {
+  for_places(
+      call, count,
+      [=, ids = data<int32_t>(t_rows), values = data(t_weight)](int64_t first, int64_t last, int) {
         for (int64_t place = first; place < last; ++place) ids[place] = row[from[place]];
         for (int64_t place = first; value && place < last; ++place)
           values[place] = value[from[place]];
@@ -117,7 +117,7 @@ Tensor edge_rows(Tensor offsets) {
   const int64_t* starts = call.input<int64_t>(offsets, "offsets", {rows + 1});
   call.require(starts[0] >= 0 && std::is_sorted(starts, starts + rows + 1), "offsets must rise");
   const Tensor out = integers(call, starts[rows] - starts[0]);
-  Shares(call, rows).run([=, ids = data<int32_t>(out)](int64_t first, int64_t last, int) {
+  for_places(call, rows, [=, ids = data<int32_t>(out)](int64_t first, int64_t last, int) {
     for (int64_t row = first; row < last; ++row)
       std::fill(ids + (starts[row] - starts[0]), ids + (starts[row + 1] - starts[0]), row);
   });
@@ -135,7 +135,7 @@ Tensor nth_absent(Tensor rows, Tensor n, Tensor offsets, Tensor cols, int64_t wi
   const auto start = [=](int64_t row) {
     return std::clamp<int64_t>(graph.offsets[row], 0, graph.edges);
   };
-  Shares(call, asked.count).run([=, found = data<int64_t>(out)](int64_t first, int64_t last, int) {
+  for_places(call, asked.count, [=, found = data<int64_t>(out)](int64_t first, int64_t last, int) {
     for (int64_t at = first; at < last; ++at) {
       __builtin_prefetch(graph.cols + start(asked.ids[smaller(at + 8, last - 1)]));
       const int64_t begin = start(asked.ids[at]), degree = start(asked.ids[at] + 1) - begin;

@@ -60,7 +60,8 @@ class RowTasks {
   void sum(float* out, int64_t width, const Piece& piece, const Finish& finish) const {
     // A hub's first piece goes to the output; a task holds at most one later piece.
     const bool may_cut = graph_.edges > kTaskEdges;
-    float* later = may_cut || far_.flags() ? scratch<float>(context_, tasks_ * width) : nullptr;
+    const bool has_later_pieces = may_cut || far_.flags();
+    float* later = has_later_pieces ? scratch<float>(context_, tasks_ * width) : nullptr;
     visit(
         [=, offsets = graph_.offsets](int64_t row, int64_t begin, int64_t end,
                                       int64_t slot) DISEN_LAMBDA {

@@ -1,6 +1,7 @@
 // Splitting CPU work over torch's threads so that the result never depends on their timing.
 #pragma once
 
+#include "common/shares.h"
 #include "common/simd.h"
 
 namespace disen::DISEN_BACKEND {
@@ -13,14 +14,6 @@ inline int workers_for(const Context& context, int64_t tasks, double work) {
   constexpr double kWorthAThread = 200'000;
   const int64_t most = larger(1, smaller(context.threads(), tasks));
   return work >= most * kWorthAThread ? most : larger(1, work / kWorthAThread);
-}
-
-template <class Body>
-void for_workers(Context& context, int workers, const Body& body) {
-  if (workers == 1) return body(0);
-  context.parallel(
-      workers,
-      [](const void* closure, int worker) { (*static_cast<const Body*>(closure))(worker); }, &body);
 }
 
 // body(task, worker). A worker runs its own stretch of the tasks in order, which suits its cache,
@@ -39,14 +32,6 @@ void for_tasks(Context& context, int workers, int64_t tasks, const Body& body) {
       for (int64_t task; (task = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED)) < end;)
         body(task, worker);
     }
-  });
-}
-
-// body(first, last, worker) on one fixed, even share of [0, count) each: for per-worker sums.
-template <class Body>
-void for_shares(Context& context, int workers, int64_t count, const Body& body) {
-  for_workers(context, workers, [&](int worker) {
-    body(count * worker / workers, count * (worker + 1) / workers, worker);
   });
 }
 

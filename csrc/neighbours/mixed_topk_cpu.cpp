@@ -1,9 +1,10 @@
 // The best items by a model's scores plus a sparse walk's, with no row of scores for a user.
 //
 // The dense product sets the speed. Items are packed along the vector lanes, so one user runs as
-// fast as the table can be read. A user's walk and exclusions first become one list, sorted by
-// item. Scores are then made for a stretch of items at a time, take the list's entries, and meet
+// fast as the table can be read. A user's walk, boosts and exclusions first become one list, sorted
+// by item. Scores are then made for a stretch of items at a time, take the list's entries, and meet
 // the worst of the user's best so far.
+#include "common/simd_math.h"
 #include "common/tile.h"
 #include "common/workers.h"
 #include "neighbours/neighbours.h"
@@ -30,34 +31,44 @@ struct Extras {
   int32_t* items;
   float* values;
   int64_t size, next;
+
+  // The value of an item that is listed.
+  float& of(int32_t item) const {
+    int64_t low = 0;
+    for (int64_t high = size - 1; low < high;) {
+      const int64_t middle = (low + high) / 2;
+      items[middle] < item ? low = middle + 1 : high = middle;
+    }
+    return values[low];
+  }
 };
 
 // `sums` and `marks`, a bit an item, are zero before and after.
 void list_extras(const MixedTopkArgs& args, int64_t at, float* sums, uint64_t* marks, Extras& out) {
-  const Csr &history = args.history, &exclude = args.exclude;
-  const Weighted& near = args.neighbours;
+  const Weighted &history = args.history, &near = args.neighbours, &boosts = args.boosts;
   const auto mark = [marks](int64_t item) { marks[item >> 6] |= uint64_t{1} << (item & 63); };
-  if (history.offsets) {
-    const int64_t user = args.users[at], end = history.offsets[user + 1];
-    for (int64_t edge = history.offsets[user]; edge < end; ++edge) {
-      const int64_t* span = near.offsets + history.cols[edge];
-      if (edge + 1 < end) {
-        const int64_t* ahead = near.offsets + history.cols[edge + 1];
-        for (int64_t i = ahead[0]; i < ahead[1]; i += 16) {
-          __builtin_prefetch(near.cols + i), __builtin_prefetch(near.weight + i);
-        }
+  const Entries had = entries_of(history, args.users[at]);
+  for (int64_t edge = had.begin; edge < had.end; ++edge) {
+    if (edge + 1 < had.end) {
+      const int64_t* ahead = near.offsets + history.cols[edge + 1];
+      for (int64_t i = ahead[0]; i < ahead[1]; i += 16) {
+        __builtin_prefetch(near.cols + i);
+        if (near.weight) __builtin_prefetch(near.weight + i);
       }
-      for (int64_t i = span[0], stop = span[1]; i < stop; ++i) {
-        sums[near.cols[i]] += near.weight[i], mark(near.cols[i]);
-      }
+    }
+    const int64_t* span = near.offsets + history.cols[edge];
+    const float weight = weight_at(history, edge);
+    for (int64_t i = span[0], stop = span[1]; i < stop; ++i) {
+      sums[near.cols[i]] += weight * weight_at(near, i), mark(near.cols[i]);
     }
   }
+  const Entries boosted = entries_of(boosts, args.users[at]);
+  for (int64_t entry = boosted.begin; entry < boosted.end; ++entry) mark(boosts.cols[entry]);
   // Until the walk has been scaled, an excluded item is known by its sign.
-  if (const int64_t row = args.exclude_rows[at]; row >= 0) {
-    for (int64_t edge = exclude.offsets[row]; edge < exclude.offsets[row + 1]; ++edge) {
-      const int64_t item = args.order ? args.order[exclude.cols[edge]] : exclude.cols[edge];
-      sums[item] = -sums[item] - __FLT_MIN__, mark(item);
-    }
+  const Entries excluded = entries_of(args.exclude, args.exclude_rows[at]);
+  for (int64_t entry = excluded.begin; entry < excluded.end; ++entry) {
+    const int64_t place = args.exclude.cols[entry], item = args.order ? args.order[place] : place;
+    sums[item] = -sums[item] - __FLT_MIN__, mark(item);
   }
   int64_t size = 0;
   for (int64_t word = 0; word < ceil_div(args.items, 64); ++word) {
@@ -67,18 +78,43 @@ void list_extras(const MixedTopkArgs& args, int64_t at, float* sums, uint64_t* m
     }
     marks[word] = 0;
   }
-  const float scale =
-      args.walk_weight / __builtin_sqrtf(dot(out.values, out.values, size) + 1e-30f);
+  const float inverse = inverse_length(dot(out.values, out.values, size));
   for_vectors(size, [&](int64_t i, auto part) {
-    const Vec sum = part.load(out.values + i);
-    part.store(out.values + i, sum < 0 ? splat(-INFINITY) : sum * scale);
+    const Vec sum = part.load(out.values + i), share = sum * inverse;
+    const Vec walk = (args.root ? sqrt(share) : share) * args.walk_weight;
+    part.store(out.values + i, sum < 0 ? splat(-INFINITY) : walk);
   });
   out.size = size, out.next = 0;
+  for (int64_t entry = boosted.begin; entry < boosted.end; ++entry) {
+    out.of(boosts.cols[entry]) += weight_at(boosts, entry);
+  }
+}
+
+// The most that a user's list can hold. Counting its terms keeps a large catalogue's memory small.
+int64_t longest_list(const MixedTopkArgs& args, int64_t at) {
+  const Entries had = entries_of(args.history, args.users[at]);
+  const Entries boosted = entries_of(args.boosts, args.users[at]);
+  const Entries excluded = entries_of(args.exclude, args.exclude_rows[at]);
+  int64_t terms = (boosted.end - boosted.begin) + (excluded.end - excluded.begin);
+  for (int64_t edge = had.begin; edge < had.end && terms < args.items; ++edge) {
+    const int64_t* span = args.neighbours.offsets + args.history.cols[edge];
+    terms += span[1] - span[0];
+  }
+  return smaller(terms, args.items);
+}
+
+// The inverse of the order, if there is one.
+const int64_t* places_of(Context& context, const MixedTopkArgs& args) {
+  if (!args.order) return nullptr;
+  int64_t* places = scratch<int64_t>(context, args.items);
+  __builtin_memset(places, 0, args.items * sizeof *places);
+  for (int64_t place = 0; place < args.items; ++place) places[args.order[place]] = place;
+  return places;
 }
 
 // `scores` are those of `count` items from `first` on.
-void offer(const MixedTopkArgs& args, float* scores, int64_t first, int64_t count, Extras& extras,
-           Rank* heap) {
+void offer(const MixedTopkArgs& args, const int64_t* places, float* scores, int64_t first,
+           int64_t count, Extras& extras, Rank* heap) {
   int64_t next = extras.next;
   for (; next < extras.size && extras.items[next] < first + count; ++next) {
     scores[extras.items[next] - first] += extras.values[next];
@@ -90,7 +126,7 @@ void offer(const MixedTopkArgs& args, float* scores, int64_t first, int64_t coun
     uint32_t passed = ~lanes_above(splat(bar), load(scores + at)) & ((1u << kLanes) - 1);
     for (; passed; passed &= passed - 1) {
       const int64_t item = first + at + __builtin_ctz(passed);
-      const Rank rank = rank_of(scores[item - first], args.place ? args.place[item] : item);
+      const Rank rank = rank_of(scores[item - first], places ? places[item] : item);
       if (rank < heap[0]) continue;
       replace_worst(heap, args.k, rank);
       if (heap[0]) bar = score_of(heap[0]);
@@ -125,23 +161,12 @@ void run(Context& context, const MixedTopkArgs& args) {
   const int64_t most = smaller(size, args.count);
   const int workers = workers_for(context, blocks, 1.0 * args.count * items * (args.width + 8));
 
-  // A list is no longer than its terms, which keeps a large catalogue's memory small.
-  const auto longest_list = [&](int64_t at) {
-    const int64_t row = args.exclude_rows[at], user = args.users[at];
-    int64_t terms = row < 0 ? 0 : args.exclude.offsets[row + 1] - args.exclude.offsets[row];
-    if (!args.history.offsets) return terms;
-    for (int64_t edge = args.history.offsets[user];
-         edge < args.history.offsets[user + 1] && terms < items; ++edge) {
-      const int64_t* span = args.neighbours.offsets + args.history.cols[edge];
-      terms += span[1] - span[0];
-    }
-    return smaller(terms, items);
-  };
+  const int64_t* places = places_of(context, args);
   int64_t room = 1;
   for (int64_t first = 0; first < args.count; first += size) {
     int64_t terms = 0;
     for (int64_t at = first; at < smaller(first + size, args.count); ++at)
-      terms += longest_list(at);
+      terms += longest_list(args, at);
     room = larger(room, terms);
   }
 
@@ -172,7 +197,7 @@ void run(Context& context, const MixedTopkArgs& args) {
       const int64_t count = smaller(kStretch, items - item);
       score(args, queries, users, item, count, scores);
       for (int64_t i = 0; i < users; ++i) {
-        offer(args, scores + i * kStretch, item, count, extras[i], heaps + i * k);
+        offer(args, places, scores + i * kStretch, item, count, extras[i], heaps + i * k);
       }
     }
     for (int64_t i = 0; i < users; ++i) {

@@ -89,7 +89,7 @@ int64_t add_terms(const SparseTopkArgs& args, int64_t row, float* __restrict sum
       }
     }
     const int32_t inner = a.cols[edge];
-    const float scale = args.inner_scale[inner] * (a.weight ? a.weight[edge] : 1);
+    const float scale = args.inner_scale[inner] * weight_at(a, edge);
     if (scale == 0) continue;
     const int64_t first = b.offsets[inner], count = b.offsets[inner + 1] - first;
     const int32_t* cols = b.cols + first;
@@ -130,6 +130,35 @@ void revisit(const SparseTopkArgs& args, int64_t row, float* sums, Candidates& b
   }
 }
 
+// Where each row may write. A short row gets little room, so that little memory is touched.
+const int64_t* row_starts(Context& context, const SparseTopkArgs& args) {
+  const Weighted &a = args.a, &b = args.b;
+  int64_t* starts = scratch<int64_t>(context, a.rows + 1);
+  starts[0] = 0;
+  for (int64_t row = 0; row < a.rows; ++row) {
+    const int64_t most = args.row_scale[row] == 0 ? 0 : args.k;
+    int64_t terms = 0;
+    for (int64_t edge = a.offsets[row]; edge < a.offsets[row + 1] && terms < most; ++edge) {
+      terms += b.offsets[a.cols[edge] + 1] - b.offsets[a.cols[edge]];
+    }
+    starts[row + 1] = starts[row] + smaller(terms, most);
+  }
+  return starts;
+}
+
+// Moves the rows together, and turns their counts, in offsets[row + 1], into offsets.
+void close_up(const SparseTopkArgs& args, const int64_t* starts) {
+  args.offsets[0] = 0;
+  for (int64_t row = 0; row < args.a.rows; ++row) {
+    const int64_t to = args.offsets[row], from = starts[row], count = args.offsets[row + 1];
+    if (count && to < from) {
+      __builtin_memmove(args.cols + to, args.cols + from, count * sizeof(int32_t));
+      __builtin_memmove(args.values + to, args.values + from, count * sizeof(float));
+    }
+    args.offsets[row + 1] += to;
+  }
+}
+
 }  // namespace
 
 void run(Context& context, const SparseTopkArgs& args) {
@@ -139,19 +168,22 @@ void run(Context& context, const SparseTopkArgs& args) {
   const PerWorker<> sums(context, workers, padded);
   const PerWorker<int32_t> keys(context, workers, capacity), cols(context, workers, capacity);
   for (int worker = 0; padded && worker < workers; ++worker) clear(sums[worker], padded);
+  const int64_t* starts = row_starts(context, args);
+  int64_t* counts = args.offsets + 1;
 
   for_tasks(context, workers, tasks, [&](int64_t task, int worker) {
     for (int64_t row = task * kRowsATask; row < smaller(rows, (task + 1) * kRowsATask); ++row) {
-      args.counts[row] = 0;
-      const int64_t start = args.starts[row];
-      if (start == args.starts[row + 1]) continue;
+      counts[row] = 0;
+      const int64_t start = starts[row];
+      if (start == starts[row + 1]) continue;
       const int64_t terms = add_terms(args, row, sums[worker]);
       if (args.skips_diagonal && row < columns) sums[worker][row] = 0;
       Candidates best(keys[worker], cols[worker], args.k, capacity);
       terms * 4 > columns ? scan(args, sums[worker], best) : revisit(args, row, sums[worker], best);
-      args.counts[row] = best.write(args.row_scale[row], args.cols + start, args.values + start);
+      counts[row] = best.write(args.row_scale[row], args.cols + start, args.values + start);
     }
   });
+  close_up(args, starts);
 }
 
 }  // namespace disen::DISEN_BACKEND

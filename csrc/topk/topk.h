@@ -38,9 +38,11 @@ DISEN_SHARED float score_of(Rank rank) {
   return score;
 }
 
+DISEN_SHARED int64_t id_of(Rank rank) { return ~static_cast<uint32_t>(rank); }
+
 DISEN_SHARED void write_place(Rank rank, float* score, int64_t* id) {
   *score = rank ? score_of(rank) : -INFINITY;
-  *id = rank ? int64_t{~static_cast<uint32_t>(rank)} : -1;
+  *id = rank ? id_of(rank) : -1;
 }
 
 }  // namespace disen

@@ -3,40 +3,10 @@
 // The k best items lie in the k runs of neighbouring items that have the best maxima. Tensor cores
 // find each run's maximum, in a loop that never waits for a selection. Only the items of a query's
 // best runs are then scored again, in plain float32, and ranked.
-#include "common/tile.cuh"
+#include "topk/scaled.cuh"
 #include "topk/select.cuh"
 
 namespace disen::gpu {
-
-// Rows as factors [tiles, chunks], each row under its own scale.
-template <class Side>
-struct Scaled {
-  Side* factors;
-  float* downs;  // times 1 / kUp, which stands for the scale of a query: that changes no order
-  int chunks;
-
-  Scaled(Context& context, int64_t rows, int64_t width)
-      : chunks(larger(1, ceil_div(width, kTile))) {
-    factors = scratch<Side>(context, ceil_div(rows, kTile) * chunks);
-    downs = scratch<float>(context, round_up(rows, kTile));
-  }
-};
-
-template <class Side>
-void lay_out(Context& context, const Matrix& table, const Scaled<Side>& out) {
-  for_warps(context, ceil_div(table.rows, kTile), [=] __device__(int64_t tile) {
-    const int64_t top = tile * kTile;
-    const Scales scales = Magnitudes().cover(table, top).by_row();
-#pragma unroll 1
-    for (int chunk = 0; chunk < out.chunks; ++chunk) {
-      out.factors[tile * out.chunks + chunk].put(
-          Halves<true>::of(table.read(top, chunk * kTile), scales.up));
-    }
-    unrolled<4>([&](int i) {
-      if (lane() % 4 == 0) out.downs[top + Tile::row(i)] = scales.down.at[i] / kUp;
-    });
-  });
-}
 
 // Walks up a query's excluded items.
 struct Exclusions {
@@ -163,8 +133,7 @@ void score_runs(Context& context, const TopkArgs& args, const Rank* runs, int64_
   for_groups(context, args.queries * chosen, Group::covering(args.width / V),
              [=] __device__(int64_t at, Group group) {
                const int64_t query = at / chosen;
-               const int64_t first =
-                   runs[at] ? int64_t{~static_cast<uint32_t>(runs[at])} * run : args.items;
+               const int64_t first = runs[at] ? id_of(runs[at]) * run : args.items;
                const uint32_t excluded = Exclusions(args, query, first).take(first, run);
 #pragma unroll 1
                for (int start = 0; start < run; start += 4) {
@@ -213,11 +182,7 @@ void run(Context& context, const TopkArgs& args) {
          : score_runs<1>)(context, part, best_runs(part.queries, {nullptr, maxima, runs}), chosen,
                           run, ranks);
     const Rank* best = best_items(part.queries, {ranks, nullptr, chosen * run});
-    for_each(context, part.queries * part.k, [=] __device__(int64_t at) {
-      const int64_t place = at % part.k;
-      write_place(place < kept ? best[at / part.k * kept + place] : 0, part.scores + at,
-                  part.ids + at);
-    });
+    write_places(context, best, part.queries, kept, part.k, part.scores, part.ids);
   }
 }
 

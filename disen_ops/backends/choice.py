@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from disen_ops import native
-from disen_ops.backends import proof, scope
-from disen_ops.backends.kernels import kernels
+from disen_ops.backends import kernels, proof, scope
 from disen_ops.common import transforms
 
 BACKENDS = ("native", "torch", "reference")
@@ -19,7 +18,7 @@ override = os.environ.get("DISEN_OPS_BACKEND") or None
 
 def choices(device: torch.device | str) -> dict[str, str]:
     """The back end that each op has on a device, in this thread."""
-    return {op: _chosen(op, torch.device(device)) for op in kernels}
+    return {op: _chosen(op, torch.device(device)) for op in kernels.ops}
 
 
 def using(
@@ -34,13 +33,13 @@ def using(
     Raises:
         ValueError: a back end is unknown, missing, or has failed its check on the device.
     """
-    chosen = dict.fromkeys(kernels, chosen) if isinstance(chosen, str) else chosen
+    chosen = dict.fromkeys(kernels.ops, chosen) if isinstance(chosen, str) else chosen
     for op, backend in chosen.items():
-        if op not in kernels:
-            raise ValueError(f"there is no op {op!r}; the ops are {', '.join(kernels)}")
+        if op not in kernels.ops:
+            raise ValueError(f"there is no op {op!r}; the ops are {', '.join(kernels.ops)}")
         if backend not in BACKENDS:
             raise ValueError(f"{op}: the back ends are {', '.join(BACKENDS)}, not {backend!r}")
-        if backend == "native" and (device is not None or not kernels[op]):
+        if backend == "native" and (device is not None or not kernels.device_types[op]):
             _require_kernel(op, torch.device(device or "cpu"))
     return scope.forcing(chosen)
 
@@ -61,7 +60,7 @@ def _chosen(op: str, device: torch.device) -> str:
         if override not in BACKENDS:  # not at import, where the command line could not report it
             raise ValueError(f"DISEN_OPS_BACKEND must be one of {BACKENDS}, not {override!r}")
         return override
-    if device.type not in kernels[op]:
+    if device.type not in kernels.device_types[op]:
         if override and device.type not in native.device_types:
             raise ValueError(f"DISEN_OPS_BACKEND is native, but there are no kernels for {device}")
         return "torch"
@@ -70,7 +69,7 @@ def _chosen(op: str, device: torch.device) -> str:
 
 
 def _require_kernel(op: str, device: torch.device) -> None:
-    if device.type not in kernels[op]:
+    if device.type not in kernels.device_types[op]:
         raise ValueError(f"{op}: the native back end has no kernel for {device}")
     is_checked = override != "native" and proof.is_needed(device)
     if is_checked and (finding := proof.finding(op, device)) in proof.FAULTS:

@@ -1,18 +1,19 @@
 """The kernels as a back end: where they exist, and how they are called."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from disen_ops import native
 
-CPU_ONLY: frozenset[str] = frozenset()
-"""The ops that have a CPU kernel and no CUDA kernel."""
+Op = TypeVar("Op", bound=Callable[..., Any])
 
-kernels: dict[str, frozenset[str]] = {}
-"""Every op, with the device types on which it has a kernel."""
+ops: dict[str, Callable[..., Any]] = {}
+"""Every op, by name."""
+device_types: dict[str, frozenset[str]] = {}
+"""Where each op has a kernel."""
 
 
 def raw_op(name: str) -> Any:
@@ -21,9 +22,11 @@ def raw_op(name: str) -> Any:
     return None if packet is None else packet.default
 
 
-def enter(op: str) -> None:
-    device_types = frozenset() if raw_op(op) is None else native.device_types
-    kernels[op] = device_types - {"cuda"} if op in CPU_ONLY else device_types
+def register(op: Op) -> Op:
+    """Makes a function an op: it gets a choice of back end, and a row in `doctor`."""
+    ops[op.__name__] = op
+    device_types[op.__name__] = native.device_types if raw_op(op.__name__) else frozenset()
+    return op
 
 
 def reduces_precision(like: Tensor) -> bool:

@@ -17,8 +17,7 @@ from pathlib import Path
 import torch
 
 from disen_ops import native
-from disen_ops.backends import scope, selfcheck
-from disen_ops.backends.kernels import kernels
+from disen_ops.backends import kernels, samples, scope, selfcheck
 
 FAULTS = ("wrong", "cannot run")
 CLEAR_LOSS = 1.5
@@ -96,7 +95,7 @@ def examine(
 
     def work() -> None:
         _examiner.is_working = True
-        small, large = selfcheck.all_samples(), selfcheck.all_samples(large=True)
+        small, large = samples.all_samples(), samples.all_samples("large")
         current = torch.cuda.device(device if device.type == "cuda" else -1)
         # The caller may be autograd's own thread for the device, which then cannot serve us.
         with torch.autograd.set_multithreading_enabled(False), current:
@@ -116,10 +115,10 @@ def examine(
 
 
 def _verdict(
-    op: str, device: torch.device, small: selfcheck.Arguments, large: selfcheck.Arguments
+    op: str, device: torch.device, small: samples.Arguments, large: samples.Arguments
 ) -> Verdict:
     ours, theirs = _on_backend(op, "native"), _on_backend(op, "torch")
-    calls = [small, *(small | changes for changes in selfcheck.variants(op))]
+    calls = [small, *(small | changes for changes in samples.variants(op))]
     truths = [selfcheck.truth(op, call) for call in calls]
     *calls, large = (selfcheck.converted(call, device) for call in (*calls, large))
     gaps = [
@@ -128,7 +127,7 @@ def _verdict(
     error = torch.tensor(gaps).max().item()  # which keeps a NaN
     cast = torch.autocast(device.type, torch.float16 if device.type == "cuda" else None)(ours)
     runs = [selfcheck.repeatable(function, large) for function in (ours, theirs)]
-    smooth = selfcheck.smooth(op)
+    smooth = samples.smooth(op)
     rounded = selfcheck.outcome(cast, calls[0] | smooth)
     # A rounding may flip a rectifier or swap two ranks, so these compare the floats by their norms.
     rough = (
@@ -156,7 +155,7 @@ def _on_backend(op: str, backend: str) -> Callable[..., object]:
 
 
 def _ops(device: torch.device) -> list[str]:
-    return [op for op, device_types in kernels.items() if device.type in device_types]
+    return [op for op in kernels.ops if device.type in kernels.device_types[op]]
 
 
 def _milliseconds(run: Callable[[], object], device: torch.device) -> float:

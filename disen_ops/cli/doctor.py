@@ -7,16 +7,13 @@ import typer
 
 from disen_ops import backends, native
 from disen_ops.backends import proof, selfcheck
-from disen_ops.cli import completeness
 
 
 def doctor() -> None:
-    """Show the build, check that nothing is missing, and check and time each op."""
+    """Show the build, and check and time each op."""
     system = f"{platform.system()} {platform.machine()}"
     print(f"python           {platform.python_version()} on {system}")
     print(f"torch            {torch.__version__}, {torch.get_num_threads()} threads")
-    missing = completeness.missing_parts()
-    print(f"package          {'lacks ' + ', '.join(missing) if missing else 'complete'}")
     if (library := native.library) is None:
         print("native library   missing, so the torch back end runs")
     else:
@@ -35,7 +32,7 @@ def doctor() -> None:
         print("cuda             no GPU")
     print(f"\n{'op':18} on   check   error    back end   kernel      ms  torch ms")
     is_sound = [_print_rows(device) for device in devices]
-    if missing or library is None or not all(is_sound):
+    if library is None or not all(is_sound):
         raise typer.Exit(1)
 
 

@@ -5,10 +5,10 @@ import dataclasses
 from disen_ops.common.climbing import Candidates, Settings, climb
 from disen_ops.evaluation.protocols import Judge, some_users
 from disen_ops.evaluation.statistics import FEWEST_USERS
-from disen_ops.scoring.mixture import Walk
+from disen_ops.graph.sparse import Sparse
+from disen_ops.graph.terms import Walk
 from disen_ops.scoring.neighbours import Walks, neighbour_count
 from disen_ops.scoring.scorers import Scorers
-from disen_ops.scoring.sparse import Sparse
 from disen_ops.scoring.walk import WalkConfig
 
 USUAL_WEIGHTS = {"walk_weight": 9.0, "popularity_weight": 0.15, "sharpness": 1.5, "likeness": 4.0}
@@ -48,7 +48,7 @@ def choose_blend(judge: Judge, scorers: Scorers) -> None:
 
     chosen["walk"] = climb(chosen["walk"], [searched], alone)
     scorers.neighbours = walks.neighbours(WalkConfig(**chosen["walk"]))
-    focus, histories = scorers.focus(), Sparse.pattern(problem.source.train)
+    focus, histories = scorers.focus(), Sparse.pattern(walks.histories)
     model = scorers.standardised(scorers.tables.factors()[0])
 
     def blended(each: Settings) -> float:

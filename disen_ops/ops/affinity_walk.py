@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from disen_ops import reference
-from disen_ops.backends import choice
+from disen_ops.backends import choice, kernels
 from disen_ops.backends.torch import dense
 from disen_ops.ops import registry
 from disen_ops.ops.checks import Checks
@@ -13,6 +13,7 @@ from disen_ops.ops.checks import Checks
 _check = Checks("affinity_walk", z="B K d")
 
 
+@kernels.register
 def affinity_walk(
     z: Tensor, *, steps: int, temperature: float, alpha: float, squared: bool = False
 ) -> Tensor:

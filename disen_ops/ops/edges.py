@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from disen_ops import reference
-from disen_ops.backends import choice
+from disen_ops.backends import choice, kernels
 from disen_ops.backends.torch import edges
 from disen_ops.graph import Graph
 from disen_ops.ops import registry
@@ -22,6 +22,7 @@ def _suiting(checks: tuple[Checks, Checks], first: Tensor, plain_axes: int) -> C
     return checks[1] if isinstance(first, Tensor) and first.dim() > plain_axes else checks[0]
 
 
+@kernels.register
 def edge_dot(graph: Graph, a: Tensor, b: Tensor) -> Tensor:
     """`a[row] @ b[col]` for each edge, with no [E, D] tensor. The graph's weights are not read.
 
@@ -46,6 +47,7 @@ def edge_dot(graph: Graph, a: Tensor, b: Tensor) -> Tensor:
     return out.to(dtype)
 
 
+@kernels.register
 def edge_sum(graph: Graph, values: Tensor) -> Tensor:
     """Each row's sum of its edges' values: [M] from [E], or [M, K] from [E, K].
 
@@ -61,6 +63,7 @@ def edge_sum(graph: Graph, values: Tensor) -> Tensor:
     return out.to(dtype)
 
 
+@kernels.register
 def edge_softmax(graph: Graph, scores: Tensor) -> Tensor:
     """The softmax over each row's edges, of [E] scores or of each column of [E, K].
 
@@ -76,6 +79,7 @@ def edge_softmax(graph: Graph, scores: Tensor) -> Tensor:
     return out.to(dtype)
 
 
+@kernels.register
 def routing_weights(graph: Graph, logits: Tensor) -> Tensor:
     """`reference.routing_weights`, for `nn.IntentRouting`. Its backward pass reads the result."""
     dtype = _check_routing.tensors(logits)

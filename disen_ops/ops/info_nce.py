@@ -3,8 +3,7 @@ from typing import Any
 from torch import Tensor
 
 from disen_ops import reference
-from disen_ops.backends import choice
-from disen_ops.backends import kernels as native
+from disen_ops.backends import choice, kernels
 from disen_ops.backends.torch import losses
 from disen_ops.common.precision import loss_dtype
 from disen_ops.ops import registry
@@ -14,6 +13,7 @@ from disen_ops.ops.unit import unit
 _check = Checks("info_nce", anchor="B D", positive="B D", negatives="M D")
 
 
+@kernels.register
 def info_nce(
     anchor: Tensor,
     positive: Tensor,
@@ -78,7 +78,7 @@ def info_nce(
         None if negatives is None else negatives.float(),
         temperature,
         reduction,
-        native.reduces_precision(anchor),
+        kernels.reduces_precision(anchor),
         reduction != "none" and registry.wants_grad(anchor, positive, negatives),
         registry.wants_grad(positive if negatives is None else negatives),
         count,

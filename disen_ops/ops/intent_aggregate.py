@@ -5,8 +5,7 @@ import torch
 from torch import Tensor
 
 from disen_ops import reference
-from disen_ops.backends import choice
-from disen_ops.backends import kernels as native
+from disen_ops.backends import choice, kernels
 from disen_ops.backends.torch import sparse
 from disen_ops.graph import Graph
 from disen_ops.ops import registry
@@ -15,6 +14,7 @@ from disen_ops.ops.checks import Checks
 _check = Checks("intent_aggregate", x="N D", w1="K D d", w2="K D d")
 
 
+@kernels.register
 def intent_aggregate(
     graph: Graph,
     x: Tensor,
@@ -50,7 +50,7 @@ def intent_aggregate(
     if backend == "reference":
         return reference.intent_aggregate(graph, x, w1, w2, negative_slope, rows=rows)
     edges = graph.weight, graph.t_weight, rows, *graph.pattern
-    settings = negative_slope, native.reduces_precision(x)
+    settings = negative_slope, kernels.reduces_precision(x)
     out: Tensor = _forward(backend, x.float(), w1.float(), w2.float(), *edges, *settings)[0]
     return out.to(dtype)
 

@@ -3,8 +3,7 @@ from typing import Any
 from torch import Tensor
 
 from disen_ops import reference
-from disen_ops.backends import choice
-from disen_ops.backends import kernels as native
+from disen_ops.backends import choice, kernels
 from disen_ops.backends.torch import dense
 from disen_ops.ops import registry
 from disen_ops.ops.checks import Checks
@@ -13,6 +12,7 @@ _check = Checks("intent_attention", x="N D", prototypes="D K")
 _KEPT_ROWS = 48  # as in intent_attention.h
 
 
+@kernels.register
 def intent_attention(x: Tensor, prototypes: Tensor) -> Tensor:
     """Each node's expected intent prototype (DCCF, Eq. 7-8).
 
@@ -29,7 +29,7 @@ def intent_attention(x: Tensor, prototypes: Tensor) -> Tensor:
     if backend == "reference":
         return reference.intent_attention(x, prototypes)
     keep = _keeps(x, *prototypes.shape) and registry.wants_grad(x, prototypes)
-    bf16 = native.reduces_precision(x)
+    bf16 = kernels.reduces_precision(x)
     out: Tensor = _forward(backend, x.float(), prototypes.float(), keep, bf16)[0]
     return out.to(dtype)
 

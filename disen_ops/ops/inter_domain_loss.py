@@ -3,8 +3,7 @@ from typing import Any
 from torch import Tensor
 
 from disen_ops import reference
-from disen_ops.backends import choice
-from disen_ops.backends import kernels as native
+from disen_ops.backends import choice, kernels
 from disen_ops.backends.torch import losses
 from disen_ops.common.precision import loss_dtype
 from disen_ops.ops import registry
@@ -13,6 +12,7 @@ from disen_ops.ops.checks import Checks
 _check = Checks("inter_domain_loss", decoded="B K d", target="B K d", log_prior="B K", walk="B B")
 
 
+@kernels.register
 def inter_domain_loss(
     decoded: Tensor, target: Tensor, log_prior: Tensor, walk: Tensor, *, temperature: float
 ) -> Tensor:
@@ -37,7 +37,7 @@ def inter_domain_loss(
             decoded, target, log_prior, walk, temperature=temperature
         )
     tensors = decoded.float(), target.detach().float(), log_prior.float(), walk.detach().float()
-    choices = registry.wants_grad(decoded, log_prior), native.reduces_precision(decoded)
+    choices = registry.wants_grad(decoded, log_prior), kernels.reduces_precision(decoded)
     loss: Tensor = _forward(backend, *tensors, temperature, *choices)[0]
     return loss.to(loss_dtype(decoded, dtype))
 

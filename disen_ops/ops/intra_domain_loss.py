@@ -3,8 +3,7 @@ from typing import Any
 from torch import Tensor
 
 from disen_ops import reference
-from disen_ops.backends import choice
-from disen_ops.backends import kernels as native
+from disen_ops.backends import choice, kernels
 from disen_ops.backends.torch import losses
 from disen_ops.common.precision import loss_dtype
 from disen_ops.ops import registry
@@ -13,6 +12,7 @@ from disen_ops.ops.checks import Checks
 _check = Checks("intra_domain_loss", online="B K d", target="B K d")
 
 
+@kernels.register
 def intra_domain_loss(
     online: Tensor,
     target: Tensor,
@@ -48,7 +48,7 @@ def intra_domain_loss(
             alpha=alpha,
         )
     settings = temperature, steps, affinity_temperature, alpha
-    choices = native.reduces_precision(online), registry.wants_grad(online)
+    choices = kernels.reduces_precision(online), registry.wants_grad(online)
     tensors = online.float(), target.detach().float()
     loss: Tensor = _forward(backend, *tensors, *settings, *choices)[0]
     return loss.to(loss_dtype(online, dtype))

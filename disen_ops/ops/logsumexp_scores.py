@@ -3,7 +3,7 @@ from typing import Any
 from torch import Tensor
 
 from disen_ops import reference
-from disen_ops.backends import choice
+from disen_ops.backends import choice, kernels
 from disen_ops.backends.torch import losses
 from disen_ops.common.precision import loss_dtype
 from disen_ops.ops import registry
@@ -12,6 +12,7 @@ from disen_ops.ops.checks import Checks
 _check = Checks("logsumexp_scores", a="B D", b="M D")
 
 
+@kernels.register
 def logsumexp_scores(a: Tensor, b: Tensor, *, temperature: float = 1.0) -> Tensor:
     """The log of each row's softmax denominator, as contrastive losses need it.
 

@@ -1,65 +1,29 @@
-"""DCCF's encoder: layer by layer from the public ops, and as one CPU kernel."""
-
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from disen_ops.backends import choice
-from disen_ops.backends import kernels as native
+from disen_ops import native, reference
+from disen_ops.backends import choice, kernels
 from disen_ops.common import transforms
 from disen_ops.graph import Graph
-from disen_ops.native import library
 from disen_ops.ops import registry
 from disen_ops.ops.checks import Checks
 from disen_ops.ops.intent_attention import intent_attention
 from disen_ops.ops.masked_propagate import masked_propagate
 from disen_ops.ops.propagate import propagate
-
-Views = dict[str, Tensor]
-Attention = Callable[[Tensor, Tensor], Tensor]
+from disen_ops.reference import Views
 
 _check = Checks("masked_encoder", users="M D", items="N D", user_intent="D K", item_intent="D K")
+_forward = kernels.caller(kernels.raw_op("masked_encoder"))
+_backward = kernels.caller(kernels.raw_op("masked_encoder_backward"))
 _VIEWS = ("z", "r", "h_z", "h_r")  # as in masked_encoder.h
-_PARTS = ("propagate", "masked_propagate", "intent_attention")
+_PARTS = propagate, masked_propagate, intent_attention
+_NAMES = "masked_encoder", *(part.__name__ for part in _PARTS)
 
 
-def masked_layers(
-    graph: Graph,
-    tables: Sequence[Tensor],
-    prototypes: Sequence[Tensor],
-    layers: int,
-    *,
-    local_mask: bool = True,
-    intent_mask: bool = True,
-    attention: Attention = intent_attention,
-) -> tuple[list[Tensor], list[Views]]:
-    """The embeddings of layers 0 to L and the views between them, for all nodes, users first.
-
-    Args:
-        graph: [U + I, U + I].
-        tables: the users' [U, D] and the items' [I, D].
-        prototypes: the users' and the items', [D, K] each; or none, which leaves the intents out.
-        attention: `intent_attention`, or a way of dividing it among ranks.
-    """
-    found, views, sizes = [torch.cat(list(tables))], [], [table.shape[0] for table in tables]
-    for _ in range(layers):
-        e = found[-1]
-        view = {"z": propagate(graph, e)}  # Eq. 5
-        if local_mask:
-            view["h_z"] = masked_propagate(graph, view["z"], e)  # Eq. 10-12
-        if prototypes:
-            sides = zip(e.split(sizes), prototypes, strict=True)
-            view["r"] = torch.cat([attention(*side) for side in sides])  # Eq. 7-8
-            if intent_mask:
-                view["h_r"] = masked_propagate(graph, view["r"], e)
-        views.append(view)
-        found.append(_total([e, *view.values()]))  # Eq. 13
-    return found, views
-
-
+@kernels.register
 def masked_encoder(
     graph: Graph,
     tables: Sequence[Tensor],
@@ -68,42 +32,24 @@ def masked_encoder(
     *,
     local_mask: bool = True,
     intent_mask: bool = True,
-    attention: Attention = intent_attention,
     rows: Tensor | None = None,
 ) -> tuple[Tensor, list[Views]]:
-    """The sum of `masked_layers`' embeddings, and each layer's views at `rows` (none without).
+    """DCCF's encoder (Eq. 5-13): the sum of its layers, and each layer's views at `rows`.
 
-    On a CPU this is one kernel, which gathers less and writes no table that only `rows` read::
+    On a CPU this is one kernel, which gathers less and writes no table that only `rows` read.
+    Elsewhere it calls `propagate`, `masked_propagate` and `intent_attention` for each layer.
+    Under bfloat16 autocast, the kernel reads neighbours in 16 bits where that is quicker.
 
-        tables, prototypes = (users, items), (user_intent, item_intent)
-        total, views = masked_encoder(graph, tables, prototypes, 2, rows=batch)
-        contrast = sum(info_nce(layer["z"], layer["h_z"]) for layer in views)
-
-    Under bfloat16 autocast, that kernel reads neighbours in 16 bits where it is quicker.
+    Args:
+        graph: [U + I, U + I].
+        tables: the users' [U, D] and the items' [I, D].
+        prototypes: the users' and the items', [D, K] each; or none, which leaves the intents out.
+        rows: node ids, users first. Without them there are no views.
     """
-    intent_mask = intent_mask and bool(prototypes)
-    if has_kernel(graph, tables, prototypes, layers, local_mask, intent_mask):
-        return _fused(graph, tables, prototypes, layers, local_mask, intent_mask, rows)
-    found, views = masked_layers(
-        graph,
-        tables,
-        prototypes,
-        layers,
-        local_mask=local_mask,
-        intent_mask=intent_mask,
-        attention=attention,
-    )
-    if rows is None:
-        return _total(found), []
-    return _total(found), [{n: v.index_select(0, rows) for n, v in each.items()} for each in views]
-
-
-def _total(terms: list[Tensor]) -> Tensor:
-    """The sum of some tensors, with one allocation."""
-    total = terms[0] + terms[1] if len(terms) > 1 else terms[0]
-    for term in terms[2:]:
-        total += term
-    return total
+    inputs = graph, tables, prototypes, layers, local_mask, intent_mask and bool(prototypes)
+    if has_kernel(*inputs):
+        return _fused(*inputs, rows)
+    return reference.masked_encoder_with(*_PARTS, *inputs, rows)
 
 
 def has_kernel(
@@ -117,16 +63,16 @@ def has_kernel(
     """Whether `masked_encoder` would run as one kernel."""
     tensors = *tables, *prototypes
     return (
-        layers > 0
+        not torch.compiler.is_compiling()
+        and layers > 0
         and (local_mask or (intent_mask and bool(prototypes)))
-        and not torch.compiler.is_compiling()
         and isinstance(graph, Graph)
         and graph.cols is graph.t_cols
         and graph.offsets is graph.t_offsets
         and all(t.is_cpu and t.dtype == torch.float32 for t in tensors)
-        and all(choice.choose(op, torch.float32, *tensors) == "native" for op in _PARTS)
-        and library is not None
-        and library.current_isa().startswith(("avx", "baseline"))  # not CUDA's, emulated
+        and all(choice.choose(op, torch.float32, *tensors) == "native" for op in _NAMES)
+        and native.library is not None
+        and native.library.current_isa().startswith(("avx", "baseline"))  # not CUDA's, emulated
     )
 
 
@@ -156,19 +102,12 @@ def _fused(
     ]
 
 
-@functools.cache
-def _kernel(name: str) -> Callable[..., Any]:
-    return native.caller(native.raw_op(name))
-
-
 class _Encoder(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
         users, items, prototypes, graph, rows, *ctx.settings, keep = inputs
         learned, pattern = (users, items, prototypes), (graph.offsets, graph.cols, graph.t_order)
-        total, views, *state = _kernel("masked_encoder")(
-            *learned, graph.weight, rows, *pattern, *ctx.settings, keep
-        )
+        total, views, *state = _forward(*learned, graph.weight, rows, *pattern, *ctx.settings, keep)
         ctx.save_for_backward(*state, *learned, graph.t_weight, rows, *pattern)
         ctx.sizes = [users.shape[0], items.shape[0]]
         return total, views
@@ -180,7 +119,5 @@ class _Encoder(torch.autograd.Function):
                 "masked_encoder: the native back end has no second derivative (create_graph=True);"
                 " use the reference back end for that"
             )
-        tables, prototypes = _kernel("masked_encoder_backward")(
-            *grads, *ctx.saved_tensors, *ctx.settings
-        )
+        tables, prototypes = _backward(*grads, *ctx.saved_tensors, *ctx.settings)
         return *tables.split(ctx.sizes), prototypes if prototypes.numel() else None, *[None] * 7

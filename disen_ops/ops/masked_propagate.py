@@ -3,7 +3,7 @@ from typing import Any
 from torch import Tensor
 
 from disen_ops import reference
-from disen_ops.backends import choice
+from disen_ops.backends import choice, kernels
 from disen_ops.backends.torch import sparse
 from disen_ops.graph import Graph
 from disen_ops.ops import registry
@@ -12,6 +12,7 @@ from disen_ops.ops.checks import Checks
 _check = Checks("masked_propagate", keys="N C", x="N D")
 
 
+@kernels.register
 def masked_propagate(graph: Graph, keys: Tensor, x: Tensor) -> Tensor:
     """The mean of each node's neighbours under a learned mask (DCCF, Eq. 10-12).
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from disen_ops import reference
-from disen_ops.backends import choice
+from disen_ops.backends import choice, kernels
 from disen_ops.backends.torch import sparse
 from disen_ops.graph import Graph, multiply_with
 from disen_ops.ops import registry
@@ -15,6 +15,7 @@ _check_intents = Checks("propagate", x="N K d", weight="E")
 _check_weighted_intents = Checks("propagate", x="N K d", weight="E K")
 
 
+@kernels.register
 def propagate(
     graph: Graph, x: Tensor, weight: Tensor | None = None, *, rows: Tensor | None = None
 ) -> Tensor:

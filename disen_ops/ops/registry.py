@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from disen_ops.backends import kernels as native
+from disen_ops.backends import kernels
 from disen_ops.backends import torch as plain
 from disen_ops.backends.torch import blocks
 from disen_ops.common import transforms
@@ -28,10 +28,10 @@ class _Pass:
     """A function of `backends.torch`, and the raw op of its name if there is one."""
 
     def __init__(self, function: Function, fake: Function, torch_fake: Function | None) -> None:
-        self.raw = native.raw_op(function.__name__)
+        self.raw = kernels.raw_op(function.__name__)
         self.callers = {"torch": plain.caller(function)}
         if self.raw is not None:
-            self.callers["native"] = native.caller(self.raw)
+            self.callers["native"] = kernels.caller(self.raw)
             torch.library.register_fake(self.raw, functools.partial(_filled, self.raw, fake))
         self.traced = Traced(function, self.callers, {"native": fake, "torch": torch_fake or fake})
 
@@ -72,7 +72,6 @@ def forward_pass(
         torch_fake: where the torch back end keeps other tensors than the kernel does.
     """
     name, it = function.__name__, _Pass(function, fake, torch_fake)
-    native.enter(name)
 
     def prepare(ctx: Any, backend: str, inputs: Any, output: Any, *, is_traced: bool) -> None:
         ctx.backend, ctx.is_traced = backend, is_traced

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from disen_ops import reference
-from disen_ops.backends import choice
-from disen_ops.backends import kernels as native
+from disen_ops.backends import choice, kernels
 from disen_ops.backends.torch import softmax_loss as plain
 from disen_ops.common.precision import loss_dtype
 from disen_ops.graph import Graph
@@ -15,6 +14,7 @@ from disen_ops.ops.checks import Checks
 _check = Checks("softmax_loss", users="M D", items="N D", user_weight="M", item_bias="N")
 
 
+@kernels.register
 def softmax_loss(
     interactions: Graph,
     users: Tensor,
@@ -75,7 +75,7 @@ def softmax_loss(
         *(interactions.weight, interactions.t_weight, *interactions.pattern[:4]),
         *reference.shuffles(interactions, negatives, generator),
         temperature,
-        native.reduces_precision(users),
+        kernels.reduces_precision(users),
         registry.wants_grad(*tensors),
     )[0]
     return loss.to(loss_dtype(users, dtype))

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from disen_ops import reference
-from disen_ops.backends import choice
+from disen_ops.backends import choice, kernels
 from disen_ops.backends.torch import ranking
 from disen_ops.graph import Graph
 from disen_ops.ops import registry
@@ -14,6 +14,7 @@ from disen_ops.ops.checks import Checks
 _check = Checks("topk", queries="N D", items="M D")
 
 
+@kernels.register
 def topk(
     queries: Tensor, items: Tensor, k: int, exclude: Graph | None = None
 ) -> tuple[Tensor, Tensor]:

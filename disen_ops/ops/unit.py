@@ -3,11 +3,12 @@ from typing import Any
 from torch import Tensor
 
 from disen_ops import reference
-from disen_ops.backends import choice
+from disen_ops.backends import choice, kernels
 from disen_ops.backends.torch import dense
 from disen_ops.ops import registry
 
 
+@kernels.register
 def unit(v: Tensor) -> Tensor:
     """`reference.unit` in one pass, for the models. Its backward pass reads the result."""
     backend = choice.choose("unit", v.dtype, v)

@@ -14,12 +14,12 @@ from torch import Tensor
 from disen_ops.common import files
 from disen_ops.common.errors import Option, RunError
 from disen_ops.data.problem import Data, domains_of
+from disen_ops.graph.sparse import Sparse
 from disen_ops.models.embeddings import Embeddings
 from disen_ops.runs import migrations
 from disen_ops.runs.store import MANIFEST, Snapshot, Store, reading
 from disen_ops.runs.stored_data import StoredData
 from disen_ops.scoring.scorers import Neighbours
-from disen_ops.scoring.sparse import Sparse
 from disen_ops.training.run import Record
 
 CHECKPOINT, _NEIGHBOURS = "checkpoint.safetensors", "neighbours.safetensors"

@@ -10,8 +10,9 @@ from torch import Tensor
 from disen_ops.data.problem import Problem
 from disen_ops.graph import Graph
 from disen_ops.graph.csr import edge_rows
+from disen_ops.graph.sparse import Sparse
 from disen_ops.ops.edges import edge_dot
-from disen_ops.scoring.sparse import Sparse, strongest
+from disen_ops.ops.sparse_topk import sparse_topk
 from disen_ops.scoring.walk import WalkConfig
 
 WITHIN, ACROSS = 200, 500
@@ -62,7 +63,7 @@ class Hop:
     ) -> Sparse:
         """With `rows`, a mask, the other items get no neighbours."""
         by_item = _power(self.source.T.degrees(), config.history_power)
-        return strongest(
+        return sparse_topk(
             Sparse.pattern(self.source.T),
             Sparse.pattern(self.target),
             k,
@@ -78,14 +79,15 @@ class Walks:
 
     def __init__(self, problem: Problem, k: int) -> None:
         self.problem, self.k = problem, k
-        self.hop = Hop(problem.source.train, problem.split.train)
+        self.histories = target = problem.source.train.to(problem.device)
+        if problem.is_cold:
+            target = problem.split.train.to(problem.device)
+        self.hop = Hop(self.histories, target)
 
     @functools.cached_property
     def _round_trips(self) -> list[Sparse]:
-        graphs, even = (
-            (self.problem.source.train, self.problem.domain.train),
-            WalkConfig(0.5, 1, 0.5),
-        )
+        graphs = self.histories, self.problem.domain.train.to(self.problem.device)
+        even = WalkConfig(0.5, 1, 0.5)
         return [
             Hop(graph, graph).strongest(even, min(self.k, _SMOOTHING_NEIGHBOURS))
             for graph in graphs
@@ -95,18 +97,18 @@ class Walks:
         """[source items, items]"""
         if not self.problem.is_cold:
             return self.hop.strongest(config, self.k, skip_own=True)
-        items = len(self.problem.source.item_ids)
-        return self._across(Sparse.picking(torch.arange(items), items), config, self.k)
+        items = torch.arange(self.histories.shape[1], device=self.problem.device)
+        return self._across(Sparse.picking(items, len(items)), config, self.k)
 
     def of_users(self, config: WalkConfig, users: Tensor) -> tuple[Sparse, Sparse]:
         """Histories and neighbours that serve these users alone, at less cost than everyone's."""
-        train = self.problem.source.train
+        train, users = self.histories, users.to(self.problem.device)
         if not self.problem.is_cold:
             theirs = self.hop.strongest(config, self.k, train.reached(users), skip_own=True)
             return Sparse.pattern(train), theirs
         # There are fewer of them than items, so each one's whole history stands for one item.
-        places = torch.zeros(train.shape[0], dtype=torch.int64)
-        places[users] = torch.arange(len(users))
+        places = users.new_zeros(train.shape[0])
+        places[users] = torch.arange(len(users), device=users.device)
         walked = self._across(Sparse.pattern(train.select(users)), config, 2 * self.k)
         return Sparse.picking(places, len(users)), walked
 
@@ -116,7 +118,7 @@ class Walks:
             steps.insert(0, self._round_trips[0].plus_identity(config.source_smoothing))
         if config.target_smoothing:
             steps.append(self._round_trips[1].plus_identity(config.target_smoothing))
-        return functools.reduce(functools.partial(strongest, k=k), steps, starts)
+        return functools.reduce(functools.partial(sparse_topk, k=k), steps, starts)
 
 
 class Focus:
@@ -146,7 +148,7 @@ class Focus:
             offsets, weight = self.neighbours.offsets, (likeness * self.cosines).exp_()
             if len(weight):
                 means = torch.segment_reduce(weight, "mean", offsets=offsets)
-                weight /= means.repeat_interleave(offsets.diff())
+                weight /= means.repeat_interleave(offsets.diff(), output_size=len(weight))
                 weight *= (sharpness * self.logs).exp_()
             self._last = (sharpness, likeness), dataclasses.replace(self.neighbours, weight=weight)
         return self._last[1]

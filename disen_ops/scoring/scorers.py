@@ -8,12 +8,13 @@ from torch import Tensor
 
 from disen_ops.data.problem import Problem
 from disen_ops.graph import Graph
+from disen_ops.graph.sparse import Sparse
+from disen_ops.graph.terms import ItemTable, Walk
 from disen_ops.models.embeddings import Embeddings
 from disen_ops.ops.propagate import propagate
 from disen_ops.reference import unit
-from disen_ops.scoring.mixture import ItemTable, Mixture, Walk
+from disen_ops.scoring.mixture import Mixture
 from disen_ops.scoring.neighbours import Focus, Walks, neighbour_count
-from disen_ops.scoring.sparse import Sparse
 from disen_ops.scoring.walk import WalkConfig
 
 Neighbours = tuple[Sparse, Sparse]
@@ -44,7 +45,7 @@ class Scorers:
         self.table = ItemTable(tables.items)
         self._built: dict[str, Mixture] = {}
         if stored:
-            self.neighbours, self.focused = stored
+            self.neighbours, self.focused = (each.to(problem.device) for each in stored)
 
     @property
     def has_walk(self) -> bool:
@@ -88,7 +89,7 @@ class Scorers:
         return Walks(self.problem, count).neighbours(WalkConfig(**self.chosen["walk"]))
 
     def focus(self) -> Focus:
-        return Focus(self.neighbours, unit(self.sources).cpu(), unit(self.tables.items).cpu())
+        return Focus(self.neighbours, unit(self.sources), unit(self.tables.items))
 
     @functools.cached_property
     def focused(self) -> Sparse:
@@ -107,9 +108,10 @@ class Scorers:
 
     def walk_from(self, histories: Graph, name: str) -> Walk:
         """As "walk" or "blend" takes it."""
+        starts = Sparse.pattern(histories).to(self.problem.device)
         if name == "walk":
-            return Walk(Sparse.pattern(histories), self.neighbours)
-        return Walk(Sparse.pattern(histories), self.focused, self.chosen["walk_weight"])
+            return Walk(starts, self.neighbours)
+        return Walk(starts, self.focused, self.chosen["walk_weight"])
 
     def walk_alone(self, walk: Walk) -> Mixture:
         return dataclasses.replace(Mixture.of_bias(_TIE_BREAK * self.counts.log1p()), walk=walk)

@@ -12,8 +12,9 @@ from torch import Tensor
 from disen_ops.data.pairs import extended
 from disen_ops.data.split import Split, union
 from disen_ops.graph import Graph
+from disen_ops.graph.terms import ItemTable
 from disen_ops.reference import unit
-from disen_ops.scoring.mixture import ItemTable, Mixture
+from disen_ops.scoring.mixture import Mixture
 from disen_ops.scoring.scorers import PERSONAL, Scorers
 from disen_ops.serving.results import Recommendations
 
@@ -25,7 +26,8 @@ def numbers_of(ids: Sequence[str]) -> dict[str, int]:
 class Audience:
     """The users of a split, by id, with the items that they must not be offered."""
 
-    def __init__(self, split: Split, trained: Graph) -> None:
+    def __init__(self, split: Split, trained: Graph, device: torch.device) -> None:
+        self.device = device
         self.split, self.has_history = split, (trained.degrees() > 0).numpy().tobytes()
 
     @functools.cached_property
@@ -47,6 +49,11 @@ class Audience:
             return seen
         rejected = split.rejected.among(list(self.rows), split.item_ids)
         return union(Graph.from_edges(*seen.edges(), rejected.shape), rejected)
+
+    @functools.cached_property
+    def excluded(self) -> Graph:
+        """`seen`, where the ranking happens."""
+        return self.seen.to(self.device)
 
     def knows(self, user: str) -> bool:
         """Whether the user has interactions that were trained on."""
@@ -72,7 +79,7 @@ class Catalogue:
     @functools.cached_property
     def own(self) -> Audience:
         """The users of this domain."""
-        return Audience(self.problem.domain, self.problem.domain.train)
+        return Audience(self.problem.domain, self.problem.domain.train, self.problem.device)
 
     @functools.cached_property
     def audience(self) -> Audience:
@@ -122,7 +129,7 @@ class Catalogue:
             if allowed is not None:
                 scorer = scorer.restricted(allowed)
                 already_had += int(allowed[audience.seen.select(theirs[theirs >= 0]).cols].sum())
-            found = scorer.best(theirs, k, audience.seen, rows=theirs)
+            found = scorer.best(theirs, k, audience.excluded, rows=theirs)
             places = rows if len(rows) < len(users) else slice(None)
             scores[places], items[places] = found[0].cpu().numpy(), found[1].cpu().numpy()
             for row in rows:
@@ -139,7 +146,7 @@ class Catalogue:
     ) -> Recommendations:
         ids = self.problem.domain.item_ids
         scorer = scorer if allowed is None else scorer.restricted(allowed)
-        skipped = Graph.from_edges([0] * len(seen), seen, (1, len(ids)))
+        skipped = Graph.from_edges([0] * len(seen), seen, (1, len(ids))).to(self.problem.device)
         found = scorer.best(torch.zeros(1, dtype=torch.int64), min(k, len(ids)), skipped)
         scores, items = (each.cpu().numpy() for each in found)
         had = 0 if allowed is None else int(allowed[seen].sum())
@@ -195,7 +202,7 @@ class ColdCatalogue(Catalogue):
 
     @functools.cached_property
     def audience(self) -> Audience:
-        return Audience(self.problem.split, self.problem.source.train)
+        return Audience(self.problem.split, self.problem.source.train, self.problem.device)
 
     def _routes(self, using: str | None) -> list[Route]:
         routes = super()._routes(using)

@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor
 
+from disen_ops.graph.sparse import Sparse
+from disen_ops.ops.sparse_topk import sparse_topk
+from disen_ops.scoring.mixture import walk_scores
 from disen_ops.scoring.scorers import Scorers
-from disen_ops.scoring.sparse import Sparse, strongest
 
 Part = tuple[float, Tensor]
 """How far a part of the score lifts the item, and how much each item of the history adds to it."""
@@ -41,8 +43,9 @@ def _of_model(scorers: Scorers, user: int, had: Tensor, item: int) -> Part:
 def _of_walk(scorers: Scorers, name: str, user: int, had: Tensor, item: int) -> Part:
     walk = scorers[name].walk
     assert walk is not None
-    only = torch.zeros(walk.neighbours.columns, dtype=torch.float32)
+    near, device = walk.neighbours, walk.neighbours.device
+    only = torch.zeros(near.columns, dtype=torch.float32, device=device)
     only[item] = 1
-    paths = strongest(Sparse.picking(had, walk.neighbours.rows), walk.neighbours, 1, columns=only)
-    causes = only.new_zeros(len(had)).masked_scatter(paths.offsets.diff() > 0, paths.values)
-    return walk.scores(torch.tensor([user]))[0, item].item(), causes
+    paths = sparse_topk(Sparse.picking(had.to(device), near.rows), near, 1, columns=only).to("cpu")
+    causes = paths.values.new_zeros(len(had)).masked_scatter(paths.offsets.diff() > 0, paths.values)
+    return walk_scores(walk, torch.tensor([user], device=device))[0, item].item(), causes

@@ -12,19 +12,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import disen_ops
 from disen_ops import Graph, backends, reference
-from disen_ops.backends import choice
-from disen_ops.backends.kernels import kernels
-from disen_ops.backends.selfcheck import (
-    all_samples,
-    converted,
-    function,
-    outcome,
-    repeatable,
-    samples,
-    variants,
-)
+from disen_ops.backends import choice, kernels
+from disen_ops.backends.samples import all_samples, variants
+from disen_ops.backends.selfcheck import converted, function, outcome, repeatable
 from tests.conftest import on_backend
-from tests.parity import assert_parity, variable
+from tests.parity import assert_parity, samples, variable
 
 
 @pytest.fixture(autouse=True)
@@ -56,7 +48,7 @@ def attend():
 def test_kernels_serve_where_they_exist_and_torch_elsewhere(monkeypatch):
     assert set(backends.choices("cpu").values()) == {"native"}
     assert set(backends.choices("mps").values()) == {"torch"}
-    monkeypatch.setitem(kernels, "intent_attention", frozenset())
+    monkeypatch.setitem(kernels.device_types, "intent_attention", frozenset())
     assert backends.choices("cpu")["intent_attention"] == "torch"
     assert not runs_kernels(attend)
 
@@ -154,8 +146,9 @@ def test_a_stand_in_for_a_graph_runs_the_op():
         assert found.equal(2 * function(op)(**arguments))
 
 
+IN_TRAINING = [op for op in all_samples() if op not in ("sparse_topk", "mixed_topk")]
 VARIANTS = [
-    *((op, changes) for op in all_samples() for changes in [{}, *variants(op)]),
+    *((op, changes) for op in IN_TRAINING for changes in [{}, *variants(op)]),
     ("info_nce", {"count": torch.tensor(9), "method": "moments", "temperature": 1}),
     ("topk", {"items": variable(900, 12), "exclude": Graph.from_edges([2], [7], (53, 900))}),
 ]

@@ -10,11 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import disen_ops
 from disen_ops import Graph, native, reference
-from disen_ops.backends.selfcheck import converted, outcome, samples
+from disen_ops.backends.selfcheck import converted, outcome
 from tests import emulation
 from tests.conftest import on_backend, using
-from tests.ops.test_topk import assert_exact, whole_numbers
-from tests.parity import assert_parity, random_graph
+from tests.parity import assert_exact_topk, assert_parity, random_graph, samples, whole_numbers
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -231,7 +230,7 @@ def test_tensors_that_start_off_a_16_byte_boundary(gpu, op):
 @pytest.mark.parametrize(("items", "k"), [(3_000, 100), (3_000, 1_100), (40_000, 3), (40_000, 200)])
 def test_topk_at_each_size_of_selection(gpu, items, k):
     tables = {"queries": whole_numbers(3, 8), "items": whole_numbers(items, 8)}
-    assert_exact(gpu, **tables, k=k, exclude=random_graph("skewed", 3, items))
+    assert_exact_topk(gpu, **tables, k=k, exclude=random_graph("skewed", 3, items))
 
 
 def test_topk_when_the_best_items_are_excluded_or_not_finite(gpu):
@@ -242,13 +241,13 @@ def test_topk_when_the_best_items_are_excluded_or_not_finite(gpu):
     best = reference.topk(queries, items, 300)[1]
     rows = torch.arange(40).repeat_interleave(300)
     exclude = Graph.from_edges(rows[6_000:], best.flatten()[6_000:], (40, 2_000))
-    assert_exact(gpu, queries=queries, items=items, k=3, exclude=exclude)
+    assert_exact_topk(gpu, queries=queries, items=items, k=3, exclude=exclude)
 
 
 def test_emulated_topk_in_batches_of_queries(tmp_path):
     tables = {"queries": whole_numbers(75, 8), "items": whole_numbers(500, 8)}
     with edited(tmp_path, "topk/topk_cuda.cu", "kMostBytes = 64 << 20", "kMostBytes = 1"):
-        assert_exact("cpu", **tables, k=9, exclude=random_graph("uniform", 75, 500))
+        assert_exact_topk("cpu", **tables, k=9, exclude=random_graph("uniform", 75, 500))
 
 
 @needs_gpu

@@ -12,7 +12,7 @@ import typer
 
 import disen_ops
 from disen_ops import backends, native
-from disen_ops.backends import choice, proof, selfcheck
+from disen_ops.backends import choice, kernels, proof, samples
 from disen_ops.cli.doctor import doctor
 from tests import emulation
 from tests.conftest import using
@@ -25,10 +25,10 @@ OPS = ["intent_attention", "propagate"]
 @pytest.fixture(autouse=True)
 def new_gpu(monkeypatch, tmp_path):
     """Its samples are all small, and its clock gives each back end the same time."""
-    small = selfcheck.all_samples
+    small = samples.all_samples
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(choice, "override", None)
-    monkeypatch.setattr(selfcheck, "all_samples", lambda large=False: small())
+    monkeypatch.setattr(samples, "all_samples", lambda scale="small": small())
     monkeypatch.setattr(proof, "_known", {})
     monkeypatch.setattr(proof, "_ops", lambda device: OPS)
     monkeypatch.setattr(proof, "is_needed", lambda device: True)
@@ -67,7 +67,7 @@ def planted(tmp_path, before="", after=""):
 
 
 def test_the_emulated_kernels_all_pass(monkeypatch):
-    monkeypatch.setattr(proof, "_ops", lambda device: list(choice.kernels))
+    monkeypatch.setattr(proof, "_ops", lambda device: list(kernels.ops))
     with using(emulation.load()):
         assert set(backends.choices(CPU).values()) == {"native"}
 
@@ -84,7 +84,7 @@ def test_a_faulty_kernel_is_not_used(tmp_path, capsys, fault, finding):
         with pytest.warns(
             RuntimeWarning, match=rf"torch back end on cpu for propagate \({finding}"
         ):
-            assert_parity("propagate", "cpu", **selfcheck.samples()["propagate"])
+            assert_parity("propagate", "cpu", **samples.all_samples()["propagate"])
         assert chosen() == ["native", "torch"]
         with pytest.raises(ValueError, match="propagate: the native kernel failed its check"):
             backends.using({"propagate": "native"}, CPU)

@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 
 from disen_ops import Graph, backends
-from disen_ops.backends import choice
+from disen_ops.backends import choice, kernels
 from disen_ops.backends.selfcheck import outcome
 from disen_ops.backends.torch.csr import Csr
 from disen_ops.common.precision import full_precision
@@ -19,11 +19,13 @@ from tests.parity import random_graph, variable
 PAGE = Path(__file__).parents[2] / "docs/adding-ops.md"
 
 
-@mock.patch.dict(choice.kernels)
+@mock.patch.dict(kernels.ops)
+@mock.patch.dict(kernels.device_types)
 @mock.patch.object(choice, "override", None)
 def test_an_op_without_kernels_works_everywhere():
     names = {"Graph": Graph, "Tensor": torch.Tensor, "Csr": Csr, "Checks": Checks}
-    names |= {"choice": choice, "registry": registry, "full_precision": full_precision}
+    names |= {"choice": choice, "kernels": kernels}
+    names |= {"registry": registry, "full_precision": full_precision}
     names |= {"graph": random_graph("skewed", 30, 20), "variable": variable}
     blocks = re.findall(r"```py\n(.*?)```", PAGE.read_text(), re.DOTALL)
     for name, code in zip(("reference", "sparse", "op", "selfcheck"), blocks, strict=True):

@@ -10,8 +10,9 @@ from torch.utils.checkpoint import checkpoint
 
 import disen_ops
 from disen_ops import Graph, backends, reference
-from disen_ops.backends.selfcheck import all_samples, converted, outcome, samples
-from tests.parity import assert_parity, run
+from disen_ops.backends.samples import all_samples
+from disen_ops.backends.selfcheck import converted, outcome
+from tests.parity import assert_parity, run, samples
 
 LOSSES = {"info_nce", "intra_domain_loss", "inter_domain_loss", "softmax_loss", "logsumexp_scores"}
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from disen_ops import Graph, native, randomness, reference, softmax_loss
-from disen_ops.backends.selfcheck import converted, norm_gap, outcome, samples, truth
+from disen_ops.backends.selfcheck import converted, norm_gap, outcome, truth
 from tests.parity import (
     assert_parity,
     batches,
@@ -15,6 +15,7 @@ from tests.parity import (
     patterns,
     random_graph,
     run,
+    samples,
     seeds,
     variable,
     widths,

@@ -3,10 +3,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from disen_ops import Graph, native, reference
-from disen_ops.backends.selfcheck import converted, outcome
+from disen_ops import Graph, native
 from tests.conftest import on_backend
 from tests.parity import (
+    assert_exact_topk,
     assert_parity,
     batches,
     patterns,
@@ -14,21 +14,9 @@ from tests.parity import (
     run,
     seeds,
     variable,
+    whole_numbers,
     widths,
 )
-
-
-def whole_numbers(*shape):
-    """Their products are exact in any order, and often tie."""
-    return torch.randint(-3, 4, shape).float()
-
-
-def assert_exact(device, **arguments):
-    found = run("topk", device, **arguments)
-    expected = outcome(reference.topk, converted(arguments, "cpu"))
-    torch.testing.assert_close(found["ids"], expected["ids"], rtol=0, atol=0)
-    torch.testing.assert_close(found["out"], expected["out"], rtol=0, atol=0, equal_nan=True)
-    return found
 
 
 @given(
@@ -38,7 +26,7 @@ def test_parity(device, seed, queries, items, width, k, pattern):
     torch.manual_seed(seed)
     exclude = random_graph(pattern, queries, items) if pattern else None
     tables = {"queries": whole_numbers(queries, width), "items": whole_numbers(items, width)}
-    assert_exact(device, **tables, k=k, exclude=exclude)
+    assert_exact_topk(device, **tables, k=k, exclude=exclude)
 
 
 @pytest.mark.parametrize(
@@ -46,12 +34,12 @@ def test_parity(device, seed, queries, items, width, k, pattern):
 )
 def test_many_items(device, threads, queries, width):
     tables = {"queries": whole_numbers(queries, width), "items": whole_numbers(9_000, width)}
-    assert_exact(device, **tables, k=40, exclude=random_graph("skewed", queries, 9_000))
+    assert_exact_topk(device, **tables, k=40, exclude=random_graph("skewed", queries, 9_000))
 
 
 def test_the_reference_in_blocks():
     tables = {"queries": whole_numbers(900, 4), "items": whole_numbers(20_000, 4)}
-    assert_exact("cpu", **tables, k=3, exclude=random_graph("skewed", 900, 20_000))
+    assert_exact_topk("cpu", **tables, k=3, exclude=random_graph("skewed", 900, 20_000))
 
 
 def test_scores_have_gradients(device):
@@ -75,7 +63,9 @@ def test_ties_go_to_the_lower_id(device):
 @pytest.mark.parametrize("width", [1, 32])
 def test_nan_ranks_first_and_minus_infinity_is_still_an_item(device, width):
     items = torch.tensor([[1.0], [-torch.inf], [torch.nan], [torch.inf], [torch.nan]])
-    found = assert_exact(device, queries=torch.ones(1, width), items=items.repeat(1, width), k=6)
+    found = assert_exact_topk(
+        device, queries=torch.ones(1, width), items=items.repeat(1, width), k=6
+    )
     assert found["ids"].tolist() == [[2, 4, 3, 0, 1, -1]]
 
 
@@ -113,4 +103,4 @@ def test_screening_loses_nothing(isa, case):
         tables = (torch.randint(-300, 301, (rows, width)).float() for rows in (250, 4_001))
         with on_backend(isa):
             exclude = random_graph("skewed", 250, 4_001)
-            assert_exact("cpu", **spoiled(case, *tables), k=k, exclude=exclude)
+            assert_exact_topk("cpu", **spoiled(case, *tables), k=k, exclude=exclude)

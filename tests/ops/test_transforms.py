@@ -7,7 +7,8 @@ from torch.autograd import forward_ad
 
 import disen_ops
 from disen_ops import reference
-from disen_ops.backends.selfcheck import all_samples, converted, function
+from disen_ops.backends.samples import all_samples
+from disen_ops.backends.selfcheck import converted, function
 
 
 @pytest.fixture(params=list(all_samples()))

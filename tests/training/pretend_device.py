@@ -20,13 +20,14 @@ from torch.utils.backend_registration import (
 
 import disen_ops
 from disen_ops import randomness
-from disen_ops.backends.selfcheck import converted, outcome, samples
+from disen_ops.backends.selfcheck import converted, outcome
 from disen_ops.data.cross_domain import cold_start_split
 from disen_ops.data.synthetic import planted_split, tastes
 from disen_ops.models import MODELS
 from disen_ops.report.page import render
 from disen_ops.training.building import built
 from disen_ops.training.trainer import Trainer
+from tests.parity import samples
 
 
 class Module(_DummyBackendModule):
