@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 import disen_ops
 from disen_ops import nn, reference
+from disen_ops.backends.torch.csr import Csr
 
 from . import graphs
 from .race import OURS, Workload, with_gradients
@@ -132,7 +133,7 @@ def softmax_loss(device="cpu", dim=128, negatives=512, present=None, data=GOWALL
     inputs = variables(device, *((size, dim) for size in graph.shape), graph.shape[1:])
     settings = {"temperature": 0.15, "user_weight": graph.degrees() ** 0.8}
     generator = torch.Generator(device)
-    mean_of = expert.bare_products(graph.normalized("row"))["embedding_bag"]
+    mean_of = expert.bare_products(graph.normalized("row"), Csr)["embedding_bag"]
 
     def fused(users, items, bias):
         draws = {"negatives": negatives, "generator": generator.manual_seed(0)}
@@ -150,10 +151,7 @@ def softmax_loss(device="cpu", dim=128, negatives=512, present=None, data=GOWALL
     name = f"softmax_loss, D {dim}, {negatives} negatives{_on(data)}"
     name += f", {present} users" if present else ""
     flops = 6 * (present or graph.shape[0]) * negatives * dim
-    workload = Workload(name, calls, 2.5, flops, device)
-    if data == "hub":  # the rivals add a million terms in one float32 sum, and err by up to 1%
-        workload.tolerance = 0.02
-    return workload
+    return Workload(name, calls, 2.5, flops, device)
 
 
 def masked_propagate(device="cpu", dim=32, data=GOWALLA, slow_rivals="compiled"):

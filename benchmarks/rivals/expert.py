@@ -32,12 +32,19 @@ def _gram_distances(z):
     return squares.clamp_(min=0)
 
 
+def uncut(offsets, cols):
+    """On a CPU it sums a hub's edges in one go, which is quicker and less exact."""
+    csr = Csr(offsets, cols)
+    csr.is_cut = not cols.is_cpu
+    return csr
+
+
 def _matrix_product(graph, weight, x):
     return graph.matrix(weight.contiguous(), len(x)) @ x
 
 
 _ON_CPU = [
-    (sparse, "Csr", functools.lru_cache(8)(Csr)),
+    (sparse, "Csr", functools.lru_cache(8)(uncut)),
     (dense, "squared_distances", _gram_distances),
     (intent_attention, "_keeps", lambda *_: True),
 ]
@@ -72,9 +79,9 @@ class _Linear(Function):
         return None, None, ctx.transposed(grad)
 
 
-def bare_products(graph):
+def bare_products(graph, prepare=uncut):
     """`propagate` as one stock call each way, with no checks and everything prepared."""
-    sides = [(Csr(side.offsets, side.cols), side) for side in (graph, graph.T)]
+    sides = [(prepare(side.offsets, side.cols), side) for side in (graph, graph.T)]
     bags = (functools.partial(csr.product, side.weight) for csr, side in sides)
     matrices = (csr.matrix(side.weight, side.shape[1]).matmul for csr, side in sides)
     return {
@@ -101,7 +108,7 @@ class _Intents(Function):
 
 
 def bare_intents(graph):
-    sides = [Csr(side.offsets, side.cols) for side in (graph, graph.T)]
+    sides = [uncut(side.offsets, side.cols) for side in (graph, graph.T)]
     return functools.partial(_Intents.apply, sides, graph.t_order)
 
 
@@ -132,7 +139,7 @@ class _Masked(Function):
 
 
 def bare_masked(graph):
-    csr = Csr(graph.offsets, graph.cols)
+    csr = uncut(graph.offsets, graph.cols)
     pattern = csr.matrix(graph.weight, graph.shape[1])
 
     def dots(own, other):

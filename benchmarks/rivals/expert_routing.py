@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.autograd import Function
 
-from disen_ops.backends.torch.csr import Csr
+from .expert import uncut
 
 
 class _Product(Function):
@@ -50,7 +50,7 @@ class _Degrees(Function):
 
 class IntentRouting:
     def __init__(self, graph, iterations):
-        self.csr, self.order = Csr(graph.offsets, graph.cols), graph.t_order
+        self.csr, self.order = uncut(graph.offsets, graph.cols), graph.t_order
         self.equal, self.iterations = graph.binary().normalized().weight, iterations
 
     def product(self, weight, x, transposed=False):

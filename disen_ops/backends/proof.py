@@ -5,8 +5,6 @@ import ctypes
 import dataclasses
 import hashlib
 import json
-import os
-import tempfile
 import threading
 import time
 import warnings
@@ -14,10 +12,12 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import platformdirs
 import torch
 
 from disen_ops import native
 from disen_ops.backends import kernels, samples, scope, selfcheck
+from disen_ops.common.files import replacing
 
 FAULTS = ("wrong", "cannot run")
 CLEAR_LOSS = 1.5
@@ -197,8 +197,7 @@ def _hardware(device: torch.device) -> list[object]:
 def _cache_path(device: torch.device) -> Path:
     key = [*_hardware(device), torch.__version__, native.library_hash, _has_tf32()]
     name = hashlib.sha256(json.dumps(key).encode()).hexdigest()[:20]
-    folder = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-    return Path(folder, "disen_ops", f"kernels-{name}.json")
+    return platformdirs.user_cache_path("disen_ops", appauthor=False) / f"kernels-{name}.json"
 
 
 def _read(path: Path) -> dict[str, Verdict]:
@@ -212,6 +211,5 @@ def _write(path: Path, found: dict[str, Verdict]) -> None:
     lasting = {op: dataclasses.asdict(v) for op, v in found.items() if v.finding != "unchecked"}
     with contextlib.suppress(OSError):  # with no cache, each process checks for itself
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as partial:
-            json.dump(lasting, partial, indent=1)
-        Path(partial.name).replace(path)
+        with replacing(path) as partial:
+            partial.write_text(json.dumps(lasting, indent=1))

@@ -131,9 +131,17 @@ class Sealed:
             self._seal.verify()
 
 
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
+# Dynamo then calls it. Where it traces the call, torch 2.10 takes the answer for true.
+_is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def _verify_when_run(parts: Parts) -> None:
     """Compiled code checks on each call. An exported program is to run without Python."""
-    if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
+    if torch.compiler.is_dynamo_compiling() and not _is_exporting():
         torch.ops.disen_graph.verify(parts)
 
 

@@ -47,13 +47,12 @@ class Replay:
         return terms
 
     def _capture(self, step: Step, batch: Batch) -> None:
-        self.batch, graph = (
-            pytree.tree_map_only(Tensor, Tensor.clone, batch),
-            torch.cuda.CUDAGraph(),
-        )
-        graph.register_generator_state(self.generator)
+        self.batch = pytree.tree_map_only(Tensor, Tensor.clone, batch)
+        graph = torch.cuda.CUDAGraph()
         state, own_stream = self.generator.clone_state(), torch.cuda.current_stream()
         try:
+            if torch.__version__ < "2.14":  # later ones find the generator by themselves
+                graph.register_generator_state(self.generator)
             with torch.cuda.graph(graph, stream=self.stream, capture_error_mode="thread_local"):
                 self.terms = step(self.batch)
             self.graph = graph

@@ -180,6 +180,16 @@ def test_rows_that_end_where_a_gpu_s_bags_are_cut(degrees):
         )
 
 
+def test_on_a_gpu_torch_s_edge_products_take_the_edges_in_blocks():
+    """Its kernel reads out of bounds above 2^26 edges. Here a block has 2^16."""
+    graph = Graph.from_torch(torch.ones(300, 300))
+    tables = {"a": variable(300, 2), "b": variable(300, 2)}
+    with on_backend("torch_as_gpu"):
+        seen = operators(lambda: assert_parity("edge_dot", "cpu", graph=graph, **tables))
+    sizes = [len(args[2]) for func, args, _ in seen if "per_sample_weights" in func.name()]
+    assert sizes == [2**16, 300 * 300 - 2**16]
+
+
 def test_the_torch_back_end_warns_of_nothing():
     code = "from disen_ops import selfcheck; selfcheck.relative_errors()"
     environment = os.environ | {"DISEN_OPS_BACKEND": "torch"}

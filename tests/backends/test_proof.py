@@ -72,6 +72,14 @@ def test_the_emulated_kernels_all_pass(monkeypatch):
         assert set(backends.choices(CPU).values()) == {"native"}
 
 
+def test_every_kernel_of_the_library_is_an_op_or_a_pass_of_one():
+    """So `doctor` has a row for each. The others only sort and search a graph's ids."""
+    names = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("disen::")}
+    passes = {name.removeprefix("disen::").removesuffix("_backward") for name in names}
+    on_ids = {"sorted_offsets", "transpose_edges", "sort_pairs", "edge_rows", "nth_absent"}
+    assert passes - on_ids == set(backends.choices(CPU))
+
+
 @pytest.mark.parametrize(
     ("fault", "finding"),
     [

@@ -124,7 +124,7 @@ def test_zero_vector_gets_no_gradient(device):
 def bf16(monkeypatch):
     monkeypatch.setattr(native, "bf16_dots", True)
     isa = native.library.current_isa
-    return lambda: isa() != "avx512" or native.library.has_fast_bf16()
+    return lambda: isa() != "avx512" or torch.cpu._is_avx512_bf16_supported()
 
 
 def under_autocast(op):
@@ -173,7 +173,7 @@ def test_bf16_needs_autocast_and_a_mild_temperature(device, bf16):
     for temperature, is_rounded in ((0.2, bf16()), (0.01, False)):
         settings = {"temperature": temperature, "reduction": "none"}
         plain, cast = info_nce(*views, **settings), under_autocast(info_nce)(*views, **settings)
-        assert torch.equal(plain, cast) != is_rounded or native.library.current_isa() == "avx512"
+        assert torch.equal(plain, cast) != is_rounded
         torch.testing.assert_close(plain, cast, rtol=0, atol=0.01)
 
 

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from disen_ops import Graph, native, randomness, reference, softmax_loss
 from disen_ops.backends.selfcheck import converted, norm_gap, outcome, truth
+from tests.conftest import on_backend
 from tests.parity import (
     assert_parity,
     batches,
@@ -154,3 +155,14 @@ def test_a_kept_graph_keeps_its_gradients(backend, factor):
 def test_bad_settings(name, value):
     with pytest.raises((TypeError, ValueError), match=f"^softmax_loss: {name}"):
         softmax_loss(**samples()["softmax_loss"] | {name: value})
+
+
+@pytest.mark.parametrize("name", ["native", "torch", "torch_as_gpu"])
+def test_the_bias_of_an_item_that_a_million_users_have(name):
+    users = torch.arange(10**6)
+    graph = Graph.from_edges(users, torch.zeros_like(users), (len(users), 4))
+    arguments = problem(graph, 2, item_bias=variable(4))
+    with on_backend(name):
+        found = run("softmax_loss", "cpu", **arguments)["item_bias"]
+    expected = truth("softmax_loss", arguments)["item_bias"]
+    assert (found - expected).norm() < 1e-4 * expected.norm()

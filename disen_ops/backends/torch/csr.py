@@ -10,6 +10,7 @@ from disen_ops.backends.torch import blocks
 
 _CHUNK = 128
 """A GPU thread sums a bag's edges one by one, so a popular item's are cut into bags of this."""
+_LONGEST = 4096  # a longer sum in float32 would drift, so a CPU cuts it too
 
 
 class Csr:
@@ -26,10 +27,25 @@ class Csr:
         """[rows, D]: `A @ x`. cuSPARSE's own does not give the same bits each time."""
         if self.edges == 0:
             return x.new_zeros(self.rows, x.shape[1])
-        if blocks.on_cpu(x):
-            return _bags(self.cols, x.contiguous(), self.offsets, weight.contiguous())
+        weight, x = weight.contiguous(), x.contiguous()
+        if not self.is_cut:
+            return _bags(self.cols, x, self.offsets, weight)
+        sums, rest = self._partly_summed(x, weight)
+        if len(x) > _CHUNK * _LONGEST:  # a hub may then have too many bags for one sum
+            sums, rest = rest._partly_summed(sums)
+        return _bags(rest.cols, sums, rest.offsets)
+
+    def _partly_summed(self, x: Tensor, weight: Tensor | None = None) -> tuple[Tensor, "Csr"]:
+        """The sum of each bag, and the pattern that adds the bags up by row."""
         cuts, chunks, firsts = self._chunks
-        return _bags(chunks, _bags(self.cols, x, cuts, weight), firsts)
+        return _bags(self.cols, x, cuts, weight), Csr(firsts, chunks)
+
+    @functools.cached_property
+    def is_cut(self) -> bool:
+        """Whether rows are summed in several bags."""
+        if not blocks.on_cpu(self.cols):
+            return True
+        return self.edges > _LONGEST and int(self.offsets.diff().max()) > _LONGEST
 
     @functools.cached_property
     def _chunks(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -48,9 +64,12 @@ class Csr:
             return self.sampled_dots(own, other)
         if own.dim() == 3:
             return torch.stack([self.dots(*pair) for pair in zip(own, other, strict=True)])
-        dots: Tensor = torch.ops.aten._embedding_bag_per_sample_weights_backward(
-            own, other, self.cols, self.offsets, self.heads, 0
-        )
+        kernel = torch.ops.aten._embedding_bag_per_sample_weights_backward
+        parts = [  # torch's kernel counts its threads in an int, which 2^26 edges overflow
+            kernel(own, other, self.cols[block], self.offsets, self.heads[block], 0)
+            for block in blocks.of_rows(own, self.edges, 1, self.edges)
+        ]
+        dots: Tensor = torch.cat(parts) if parts[1:] else parts[0]
         return dots
 
     def sampled_dots(self, own: Tensor, other: Tensor) -> Tensor:

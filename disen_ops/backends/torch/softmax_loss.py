@@ -30,8 +30,9 @@ def _sweep(
     groups, rows, width = len(queries), queries.shape[1], keys.shape[1]
     log_sum, expected = torch.empty_like(share), torch.empty_like(queries)
     pushed, mass = torch.zeros_like(keys), torch.zeros_like(bias)
+    cpu_rows = min(max(200, 2**19 // width), 2048)  # a product's longer sums would drift
     for g in blocks.of_rows(keys, groups, rows * width, 2**19 // max(rows * width, 1)):
-        for b in blocks.of_rows(keys, rows, width, max(200, 2**19 // width)):
+        for b in blocks.of_rows(keys, rows, width, cpu_rows):
             terms = torch.baddbmm(bias[g].mT, queries[g, b], keys[g].mT)
             shift = terms.amax(dim=-1, keepdim=True)
             total = terms.sub_(shift).exp_().sum(dim=-1, keepdim=True)
@@ -40,7 +41,7 @@ def _sweep(
                 factor = share[g, b] / total
                 expected[g, b] = (terms @ keys[g]).div_(total)
                 pushed[g].baddbmm_(terms.mT, queries[g, b] * factor)
-                mass[g].baddbmm_(terms.mT, factor)
+                mass[g] += terms.mT @ factor  # baddbmm_ would add each term to the total
     return log_sum, expected, pushed, mass
 
 
