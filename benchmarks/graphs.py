@@ -9,8 +9,9 @@ import torch.nn.functional as F
 
 from disen_ops import Graph
 from disen_ops.data.cross_domain import read_cdrib
+from disen_ops.data.ids import numbered
 from disen_ops.data.research import read_research
-from disen_ops.data.split import CrossSplit, Split, numbered
+from disen_ops.data.split import CrossSplit, Split
 from disen_ops.data.synthetic import planted_graph, tastes
 
 SIZES = {

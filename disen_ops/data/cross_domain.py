@@ -13,7 +13,7 @@ from disen_ops.data.growing import pooled_domain
 from disen_ops.data.read.columns import BOTH_IDS
 from disen_ops.data.read.folders import part_files
 from disen_ops.data.research import read_research
-from disen_ops.data.split import CrossSplit, Split, subset
+from disen_ops.data.split import CrossSplit, Split
 from disen_ops.graph import Graph
 
 _JUDGED_USERS = 3000
@@ -103,7 +103,7 @@ def cold_start_split(a: Split, b: Split, *, seed: int, cold_share: float = 0.2) 
         is_cold = torch.isin(graph.edges()[0], cold[side, :, side])
         is_test = _random_half(is_cold, generator)
         train, valid, test = (
-            subset(graph, keep) for keep in (~is_cold, is_cold & ~is_test, is_test)
+            graph.filtered(keep) for keep in (~is_cold, is_cold & ~is_test, is_test)
         )
         told = domain.protocol | protocol
         if side and notes:

@@ -11,7 +11,7 @@ from disen_ops.common.errors import DataError, Option
 from disen_ops.data.options import DataOptions
 from disen_ops.data.read.events import Events
 from disen_ops.data.read.rows import in_parallel
-from disen_ops.data.split import Split, subset
+from disen_ops.data.split import Split
 from disen_ops.graph import Graph, sorted_edges
 
 _TRAIN, _VALID, _TEST = range(3)
@@ -35,7 +35,7 @@ def split_events(name: str, events: Events, options: DataOptions, seed: int) -> 
     if any(options.shares()):
         part = _assign(graph, times, kind, options, torch.Generator().manual_seed(seed))
         del times
-        train, valid, test = (subset(graph, part == which) for which in (_TRAIN, _VALID, _TEST))
+        train, valid, test = (graph.filtered(part == which) for which in (_TRAIN, _VALID, _TEST))
     else:
         train, valid, test = graph, *[Graph.from_edges([], [], graph.shape)] * 2
     ids = events.user_ids, events.item_ids
@@ -72,7 +72,7 @@ def split_as_given(
             weight = torch.zeros_like(weight, dtype=torch.float64)
             weight.index_add_(0, slots[mine], events.weights[mine])
         kept = slice(None) if keep is None else keep
-        return subset(whole.with_weight(weight[kept]), is_in[which, kept])
+        return whole.with_weight(weight[kept]).filtered(is_in[which, kept])
 
     train, valid, test = map(graph, (_TRAIN, _VALID, _TEST))
     ids = events.user_ids, events.item_ids

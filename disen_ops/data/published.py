@@ -10,6 +10,8 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
+import platformdirs
+
 from disen_ops.common.errors import DataError
 from disen_ops.common.files import replacing
 
@@ -19,7 +21,7 @@ _HOST = "https://raw.githubusercontent.com"
 @functools.cache
 def sources() -> dict[str, Any]:
     """For each name: its GitHub repository, commit, and the git blob hash of each file."""
-    return dict(json.loads(resources.files(__package__).joinpath("published.json").read_text()))
+    return dict(json.loads(resources.files(__package__).joinpath("published.json").read_bytes()))
 
 
 def blob_hash(content: bytes) -> str:
@@ -29,8 +31,8 @@ def blob_hash(content: bytes) -> str:
 def fetch(name: str) -> Path:
     """The cached folder of a data set; for two domains, the folder of the first."""
     source = sources()[name]
-    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    cache = Path(os.environ.get("DISEN_OPS_CACHE") or user_cache / "disen_ops") / name
+    user_cache = platformdirs.user_cache_path("disen_ops", appauthor=False)
+    cache = Path(os.environ.get("DISEN_OPS_CACHE") or user_cache) / name
     host = os.environ.get("DISEN_OPS_MIRROR", _HOST).rstrip("/")
     files = {path: cache.joinpath(*path.split("/")[-2:]) for path in source["blobs"]}
     for path, file in files.items():

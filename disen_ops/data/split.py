@@ -9,8 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from disen_ops.common.errors import DataError as DataError
-from disen_ops.data.ids import numbered as numbered
+from disen_ops.common.errors import DataError
 from disen_ops.data.pairs import Pairs
 from disen_ops.graph import Graph
 
@@ -42,11 +41,6 @@ def union(*graphs: Graph) -> Graph:
         return (filled or graphs)[0].binary()
     rows, cols, _ = zip(*map(edges_of, filled), strict=True)
     return Graph.from_edges(torch.cat(rows), torch.cat(cols), graphs[0].shape).binary()
-
-
-def subset(graph: Graph, keep: Tensor) -> Graph:
-    """The edges where `keep`, in the order of `graph.edges()`, is true; with their weights."""
-    return graph.filtered(keep)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,13 +79,12 @@ class Split:
         edges = self.train.num_edges
         if self.valid.num_edges or int(share * edges) == 0:
             return self
-        held = torch.randperm(edges, generator=torch.Generator().manual_seed(seed)) < int(
-            share * edges
-        )
+        order = torch.randperm(edges, generator=torch.Generator().manual_seed(seed))
+        held = order < int(share * edges)
         return dataclasses.replace(
             self,
-            train=subset(self.train, ~held),
-            valid=subset(self.train, held),
+            train=self.train.filtered(~held),
+            valid=self.train.filtered(held),
             protocol=self.protocol | {"validation": f"{share:.0%} of training edges, seed {seed}"},
             mask_valid=True,
         )

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from disen_ops.data.split import Split, subset
+from disen_ops.data.split import Split
 from disen_ops.graph import Graph
 
 
@@ -50,7 +50,7 @@ def planted_split(
     """A planted graph, split 8:1:1. An item's id shows its intent."""
     graph = planted_graph(taste, items, edges, intents, seed)
     tenth = torch.randperm(edges, generator=torch.Generator().manual_seed(seed)) % 10
-    train, valid, test = (subset(graph, keep) for keep in (tenth > 1, tenth == 1, tenth == 0))
+    train, valid, test = (graph.filtered(keep) for keep in (tenth > 1, tenth == 1, tenth == 0))
     user_ids = [f"user{user}" for user in range(len(taste))]
     item_ids = [f"{name}{item}/intent{item % intents}" for item in range(items)]
     return Split(name, train, valid, test, user_ids, item_ids, {"split": "generated"}, True)

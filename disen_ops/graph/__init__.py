@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -30,10 +31,10 @@ from disen_ops.graph.csr import (
     slots_of,
     starts_of,
 )
-from disen_ops.graph.sparse_like import SparseLike
 
 __all__ = ["MAX_SIZE", "Graph", "multiply_with", "sorted_edges"]
 
+_PRODUCTS = torch.sparse.mm, torch.spmm, torch.mm, torch.matmul
 _product: Callable[[Graph, Tensor], Tensor]
 
 
@@ -43,13 +44,44 @@ def multiply_with(function: Callable[[Graph, Tensor], Tensor]) -> None:
     _product = function
 
 
+def _is_dense(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided
+
+
+def _is_in_place(name: str) -> bool:
+    return name.endswith("_") and not name.endswith("__")
+
+
+def _as_sparse_tensors(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Calls a function with a sparse COO tensor in the place of each graph."""
+    args, kwargs = pytree.tree_map_only(
+        Graph,
+        lambda graph: graph.to_torch(torch.sparse_coo),
+        (args, kwargs),
+        is_leaf=lambda value: isinstance(value, Graph),
+    )
+    return function(*args, **kwargs)
+
+
+def _converting(operator: str) -> Callable[..., Any]:
+    """A sparse tensor's operator, as a method."""
+    return lambda *args: _as_sparse_tensors(getattr(Tensor, f"__{operator}__"), *args)
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Graph(SparseLike):
+class Graph:
     """A weighted sparse matrix in CSR form, with its transpose. Build one with `from_edges`.
 
-    It is checked when it is made, and again if one of its tensors is edited. Where the pattern or
-    the weights are symmetric, the transpose shares their tensors.
+    It answers as a coalesced sparse COO tensor of float32 does, but never changes. Where the
+    pattern or the weights are symmetric, the transpose shares their tensors.
+
+    It is checked when it is made, and again if torch edits one of its tensors. An edit through
+    `.numpy()` or `.data` is not seen and can crash the process, as with a sparse tensor's indices.
     """
+
+    # The seal is no field, so that it is never copied or stored.
+    __slots__ = ("__dict__", "__weakref__", "_seal")
+    _seal: ClassVar[seal.Seal | None]
 
     offsets: Tensor  # [rows + 1], int64
     cols: Tensor  # [E], int32
@@ -61,7 +93,7 @@ class Graph(SparseLike):
     t_order: Tensor
 
     def __post_init__(self) -> None:
-        self._adopt(self._parts(), is_sound=False)
+        self._hold(*seal.sealed(self._parts(), is_sound=False))
 
     def __getstate__(self) -> dict[str, Any]:
         self.verify()
@@ -77,6 +109,21 @@ class Graph(SparseLike):
             *(self.offsets, self.cols, self.weight, self.order),
             *(self.t_offsets, self.t_cols, self.t_weight, self.t_order),
         )
+
+    def _hold(self, parts: Parts, own: seal.Seal | None) -> None:
+        for name, part in zip(NAMES, parts, strict=True):
+            object.__setattr__(self, name, part)
+        object.__setattr__(self, "_seal", own)
+
+    def verify(self) -> None:
+        """Raises a ValueError if an edit has left the graph unsound. Every op calls this."""
+        if torch.compiler.is_dynamo_compiling():
+            if self._seal is not None:
+                seal.verify_when_run(self._parts())
+        elif self._seal is None:
+            self.__post_init__()
+        else:
+            self._seal.verify()
 
     @staticmethod
     def from_edges(rows: Any, cols: Any, shape: Sequence[int], weight: Any = None) -> Graph:
@@ -123,7 +170,7 @@ class Graph(SparseLike):
 
     def to_scipy(self) -> Any:
         """A `scipy.sparse.csr_array` with its own memory."""
-        import scipy.sparse
+        import scipy.sparse  # which takes longer to load than a stored run does
 
         self.verify()
         weight, cols, offsets = (t.cpu().numpy() for t in (self.weight, self.cols, self.offsets))
@@ -138,6 +185,8 @@ class Graph(SparseLike):
         return coo.to_sparse(layout=layout)
 
     def __matmul__(self, x: Tensor) -> Tensor:
+        if not _is_dense(x):
+            return _as_sparse_tensors(torch.matmul, self, x)  # type: ignore[no-any-return]
         return _product(self, x[:, None])[:, 0] if x.dim() == 1 else _product(self, x)
 
     @property
@@ -282,6 +331,114 @@ class Graph(SparseLike):
     def __repr__(self) -> str:
         return f"Graph(shape={self.shape}, num_edges={self.num_edges}, device='{self.device}')"
 
+    # What code asks of the sparse tensor that a graph replaces. These answers cost nothing or keep
+    # the graph; for any other, it is converted.
+
+    dtype, layout, is_sparse, requires_grad = torch.float32, torch.sparse_coo, True, False
+    mm = matmul = __matmul__
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, getattr(function, "__name__", "")
+        if function in _PRODUCTS and not kwargs and len(args) == 2 and _is_dense(args[1]):
+            return args[0] @ args[1]
+        edited = args[0] if args and _is_in_place(name) else kwargs.get("out")
+        if isinstance(edited, Graph):
+            return NotImplemented
+        return _as_sparse_tensors(function, *args, **kwargs)
+
+    if not TYPE_CHECKING:  # or any misspelled name would pass
+
+        def __getattr__(self, name):
+            is_edit = _is_in_place(name) or name in ("data", "grad")
+            if name.startswith("_") or is_edit or not hasattr(Tensor, name):
+                raise AttributeError(f"'Graph' object has no attribute {name!r}")
+            if callable(method := getattr(Tensor, name)):
+                return functools.partial(_as_sparse_tensors, method, self)
+            return getattr(self.to_torch(torch.sparse_coo), name)
+
+    __add__, __radd__, __sub__, __rsub__ = map(_converting, ("add", "radd", "sub", "rsub"))
+    __mul__, __rmul__, __truediv__ = map(_converting, ("mul", "rmul", "truediv"))
+    __neg__, __pow__, __getitem__ = map(_converting, ("neg", "pow", "getitem"))
+
+    def indices(self) -> Tensor:
+        """[2, E] int64, in a new tensor."""
+        return torch.stack(self.edges())
+
+    def values(self) -> Tensor:
+        self.verify()
+        return self.weight
+
+    _indices, _values = indices, values
+
+    def _nnz(self) -> int:
+        return self.num_edges
+
+    def size(self, dim: int | None = None) -> Any:
+        return torch.Size(self.shape) if dim is None else self.shape[dim]
+
+    def dim(self) -> int:
+        return 2
+
+    def t(self) -> Graph:
+        return self.T
+
+    def transpose(self, dim0: int, dim1: int) -> Graph:
+        axes = range(2)
+        return self if axes[dim0] == axes[dim1] else self.T
+
+    def is_coalesced(self) -> bool:
+        return True
+
+    def coalesce(self) -> Graph:
+        return self
+
+    detach = float = coalesce
+
+    def to_dense(self) -> Tensor:
+        return self.weight.new_zeros(self.shape).index_put_(self.edges(), self.weight)
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.weight.is_cuda
+
+    def cuda(
+        self, device: torch.device | str | int | None = None, non_blocking: bool = False
+    ) -> Graph:
+        return self.to("cuda" if device is None else device, non_blocking=non_blocking)
+
+    def cpu(self) -> Graph:
+        return self.to("cpu")
+
+    # What `nn.Module` asks of a buffer.
+
+    def is_floating_point(self) -> bool:
+        """False, so that a module's `half()` and `double()` pass it by."""
+        return False
+
+    is_complex = is_floating_point
+
+    @property
+    def is_meta(self) -> bool:
+        return self.weight.is_meta
+
+    def share_memory_(self) -> Graph:
+        for part in self._parts():
+            part.share_memory_()
+        return self
+
+    def copy_(self, other: Any) -> Graph:
+        """Serves `load_state_dict`. A graph never changes, so `other` must equal it."""
+        theirs = other if isinstance(other, Graph) else other.to_sparse_coo().coalesce()
+        pairs = (self.indices(), theirs.indices()), (self.values(), theirs.values())
+        require(
+            self.size() == theirs.size() and all(torch.equal(a, b.to(a)) for a, b in pairs),
+            "a graph cannot be overwritten by another; use load_state_dict(..., assign=True)",
+        )
+        return self
+
 
 def sorted_edges(
     rows: Any, cols: Any, shape: Sequence[int], weight: Any = None
@@ -295,7 +452,7 @@ def sorted_edges(
 def _sound(parts: Parts) -> Graph:
     """A graph of tensors that are right by construction, and so need no check."""
     graph = object.__new__(Graph)
-    graph._adopt(parts, is_sound=True)
+    graph._hold(*seal.sealed(parts, is_sound=True))
     return graph
 
 

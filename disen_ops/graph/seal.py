@@ -88,47 +88,23 @@ class Seal:
         self.stamp()
 
 
-class Sealed:
-    """What keeps a `Graph` sound. The seal is no field, so it is never copied or stored."""
-
-    __slots__ = ("_seal",)
-    _seal: Seal | None  # none while it is made of a tracer's tensors
-
-    def _parts(self) -> Parts:
-        raise NotImplementedError
-
-    def _hold(self, parts: Parts, seal: Seal | None) -> None:
-        for name, part in zip(NAMES, parts, strict=True):
-            object.__setattr__(self, name, part)
-        object.__setattr__(self, "_seal", seal)
-
-    def _adopt(self, parts: Parts, *, is_sound: bool) -> None:
+def sealed(parts: Parts, *, is_sound: bool) -> tuple[Parts, Seal | None]:
+    """The tensors for a graph to hold, and their seal. A tracer's tensors get none."""
+    if not is_sound:
+        _check_kinds(parts)
+    if not have_values(parts):
         if not is_sound:
-            _check_kinds(parts)
-        if not have_values(parts):
-            if not is_sound:
-                _verify_when_run(parts)
-            self._hold(parts, None)
-            return
-        if any(map(Tensor.is_inference, parts)):  # which have no version counter
-            with torch.inference_mode(False):
-                parts = mapped(lambda part: part.clone() if part.is_inference() else part, parts)
-        seal = Seal.of(parts)
-        if is_sound:
-            seal.stamp()
-        else:
-            seal.verify()
-        self._hold(parts, seal)
-
-    def verify(self) -> None:
-        """Raises a ValueError if an edit has left the graph unsound. Every op calls this."""
-        if torch.compiler.is_dynamo_compiling():
-            if self._seal is not None:
-                _verify_when_run(self._parts())
-        elif self._seal is None:
-            self._adopt(self._parts(), is_sound=False)
-        else:
-            self._seal.verify()
+            verify_when_run(parts)
+        return parts, None
+    if any(map(Tensor.is_inference, parts)):  # which have no version counter
+        with torch.inference_mode(False):
+            parts = mapped(lambda part: part.clone() if part.is_inference() else part, parts)
+    seal = Seal.of(parts)
+    if is_sound:
+        seal.stamp()
+    else:
+        seal.verify()
+    return parts, seal
 
 
 def _is_exporting() -> bool:
@@ -139,7 +115,7 @@ def _is_exporting() -> bool:
 _is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def _verify_when_run(parts: Parts) -> None:
+def verify_when_run(parts: Parts) -> None:
     """Compiled code checks on each call. An exported program is to run without Python."""
     if torch.compiler.is_dynamo_compiling() and not _is_exporting():
         torch.ops.disen_graph.verify(parts)

@@ -114,9 +114,12 @@ def written(draw, columns):
     return draw.choice(list(PACKERS.values()))(content) if draw.random() < 0.3 else content
 
 
-def test_exactly_its_pairs_or_a_question(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "seeds", [range(CASES // 6), pytest.param(range(CASES // 6, CASES), marks=pytest.mark.long)]
+)
+def test_exactly_its_pairs_or_a_question(tmp_path, monkeypatch, seeds):
     questions = 0
-    for seed in range(CASES):
+    for seed in seeds:
         draw = random.Random(seed)
         columns, pairs = table(draw)
         monkeypatch.setattr(text_module, "BLOCK", draw.choice([700, 1 << 21]))
@@ -131,4 +134,4 @@ def test_exactly_its_pairs_or_a_question(tmp_path, monkeypatch):
         assert named(split) == pairs, seed
         kept = split.protocol["rows"] - sum(split.protocol["dropped"].values())
         assert kept == len(pairs), seed
-    assert questions < CASES / 5
+    assert questions < len(seeds) / 5

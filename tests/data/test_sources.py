@@ -51,10 +51,13 @@ FILES = {
 @pytest.mark.parametrize("kind", FILES)
 def test_a_file_and_a_pipe_of_each_format(tmp_path, monkeypatch, kind):
     (tmp_path / "file").write_bytes(FILES[kind])
-    os.mkfifo(pipe := tmp_path / "pipe")
-    threading.Thread(target=pipe.write_bytes, args=[FILES[kind]], daemon=True).start()
+    sources = [tmp_path / "file", "-"]
+    if hasattr(os, "mkfifo"):
+        os.mkfifo(pipe := tmp_path / "pipe")
+        threading.Thread(target=pipe.write_bytes, args=[FILES[kind]], daemon=True).start()
+        sources.append(pipe)
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(FILES[kind])))
-    for source in (tmp_path / "file", pipe, "-"):
+    for source in sources:
         assert named(load_data(source)) == set(PAIRS)
 
 
@@ -325,6 +328,8 @@ for source in sys.argv[2:]:
 """
 
 
+@pytest.mark.long
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux's limits and signals")
 def test_an_interrupt_and_a_memory_limit_while_reading(tmp_path):
     rows = CSV + CSV.partition(b"\n")[2] * 10_000
     folder_of(tmp_path, small=CSV, large=rows * 3)

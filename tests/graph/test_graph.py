@@ -235,6 +235,33 @@ def test_answers_as_a_sparse_tensor_does(ask):
     torch.testing.assert_close(ask(graph), ask(dense(graph).to_sparse()))
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        *(lambda a: a.transpose(0, 1), lambda a: a.transpose(-1, 1), lambda a: a * 2),
+        *(lambda a: 2 * a - a / 4, lambda a: -(a**2) + a, lambda a: a[1], lambda a: a.double()),
+        *(lambda a: torch.sparse.sum(a, 1), lambda a: a.sum(), lambda a: torch.cat([a, a])),
+        *(lambda a: torch.ones(2, 5) @ a, lambda a: a @ a.t(), lambda a: torch.sparse.mm(a.t(), a)),
+        *(lambda a: a.mm(torch.ones(6, 2)), lambda a: torch.svd_lowrank(a, q=5)[1]),
+        lambda a: torch.tensor([a.ndim, a.numel(), a.layout == torch.sparse_coo]),
+    ],
+)
+def test_gives_a_sparse_tensors_results(use):
+    graph = random_graph("uniform", 5, 6)
+    results = (use(a).to_dense() for a in (graph, dense(graph).to_sparse()))
+    torch.testing.assert_close(*results)
+
+
+def test_no_edit_goes_to_a_converted_copy():
+    graph = random_graph("uniform", 5, 6)
+    for name in ("mul_", "data", "no_such_name"):
+        with pytest.raises(AttributeError, match=name):
+            getattr(graph, name)
+    for edit in (torch.neg_, lambda a: torch.neg(dense(a).to_sparse(), out=a)):
+        with pytest.raises(TypeError):
+            edit(graph)
+
+
 def test_moves_but_is_never_cast():
     graph = random_graph("uniform", 5, 6)
     with mock.patch.object(Graph, "to") as move:

@@ -139,6 +139,13 @@ def test_an_edit_that_keeps_it_sound_gives_the_new_gradient():
     assert torch.equal(torch.autograd.grad((graph @ x).sum(), x)[0], before / 2)
 
 
+def test_an_edit_that_torch_does_not_count_is_unseen_and_said_to_be():
+    graph = fresh()
+    graph.weight.numpy()[0] += 1
+    graph.verify()
+    assert "`.numpy()` or `.data` is not seen" in Graph.__doc__
+
+
 def test_an_edit_before_the_backward_pass():
     graph = fresh()
     out = graph @ variable(9, 2)
@@ -166,7 +173,7 @@ def test_only_a_foreign_or_edited_graph_is_read_in_full():
         torch.compile(hop, fullgraph=True, backend="aot_eager")(graph, variable(16, 2))
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.long)])
 def test_compiled_code_sees_an_edit(backend):
     graph, x = fresh(), variable(9, 2)
     compiled = torch.compile(nn.LightConv(graph), fullgraph=True, backend=backend)

@@ -5,8 +5,9 @@ import torch
 
 from benchmarks.rivals.full_walk import FullWalk
 from disen_ops import Graph
+from disen_ops.data.ids import numbered
 from disen_ops.data.problem import Problem
-from disen_ops.data.split import Split, numbered
+from disen_ops.data.split import Split
 from disen_ops.ops.sparse_topk import sparse_topk
 from disen_ops.scoring.neighbours import Focus, Hop, Walks
 from disen_ops.scoring.walk import WalkConfig

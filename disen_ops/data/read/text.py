@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+from charset_normalizer import from_bytes
+
 from disen_ops.common.errors import DataError, Option
 
 BLOCK = 1 << 21
@@ -60,8 +62,6 @@ class Text:
         except UnicodeDecodeError:
             if self.earlier == "cp1252" and b"\0" not in raw:  # a few rows are too few to tell
                 return self.earlier
-            from charset_normalizer import from_bytes  # slow to load, and seldom needed
-
             even = raw[: len(raw) // 2 * 2]  # a line feed in UTF-16 is two bytes
             match = from_bytes(even, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
             if match is None:
