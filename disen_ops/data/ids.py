@@ -13,7 +13,7 @@ def spelled(values: Any) -> list[str]:
 
     A table or an array with one column stands for that column.
     """
-    shape = getattr(values, "shape", ())
+    shape: tuple[int, ...] = getattr(values, "shape", ())
     if len(shape) == 2 and shape[1] != 1:
         raise DataError(f"expected ids, not a table of {shape[1]} columns; give one column")
     if len(shape) == 2 and hasattr(values, "columns"):
@@ -46,7 +46,7 @@ def _listed(values: Any) -> Iterable[Any]:
         values = values.to_pylist()
     elif hasattr(values, "tolist"):
         values = values.tolist()
-    return [values] if _is_single(values) else values  # type: ignore[no-any-return]
+    return [values] if _is_single(values) else values
 
 
 def _one_id(value: Any) -> str:

@@ -16,6 +16,7 @@ from disen_ops.data.growing import NewEvents, pooled_domain, with_events
 from disen_ops.data.loading import locate, read_source
 from disen_ops.data.options import SPLIT_OPTIONS, DataOptions
 from disen_ops.data.problem import Data, domains_of
+from disen_ops.data.read.columns import BOTH_IDS
 from disen_ops.data.read.decisions import Decisions, ReadOptions
 from disen_ops.data.read.events import ZERO_LABEL, to_events
 from disen_ops.data.read.folders import part_files
@@ -50,6 +51,20 @@ class _Batch:
     events: NewEvents
     dropped: dict[str, int]
     occasions: str = ""
+    is_by_place: bool = False
+    """Whether nothing but their order told the users from the items."""
+
+    def require_order_of(self, domain: Split) -> None:
+        """A run that recorded no layout may have had its items first. Their ids then show it."""
+        users, items = set(self.events.user_ids), set(self.events.item_ids)
+        straight = len(users & set(domain.user_ids)) + len(items & set(domain.item_ids))
+        swapped = len(items & set(domain.user_ids)) + len(users & set(domain.item_ids))
+        if swapped > 2 * straight:
+            raise DataError(
+                "the events have no header, and their users look like the run's items; give the"
+                " positions, from 1, of ",
+                *BOTH_IDS,
+            )
 
     def item_ids(self) -> set[str]:
         return {*self.events.item_ids, *self.events.rejected.item_ids}
@@ -98,6 +113,10 @@ def with_batch(
         read = {side: _read(sources[0], options[side])}
     else:
         read = _read_for_either(sources[0], options, domains)
+
+    for place, each in read.items():
+        if each.is_by_place:
+            each.require_order_of(domains[place])
 
     batches = [read.get(place) for place in range(len(domains))]
     events = [each.events if each else None for each in batches]
@@ -201,7 +220,10 @@ def _read(source: Any, options: ReadOptions) -> _Batch:
     # The run's first ratings may come in a batch, and then they set the scale.
     scale = Decisions(zero_is_dislike=events.protocol["reading"].get("zero_is_dislike"))
     protocol = {"reading": options.earlier.completed_by(scale).to_json()}
-    return _Batch(NewEvents(graph, *ids, events.rejected, protocol), dropped, events.occasions)
+    is_told = options.earlier.names or options.user_column
+    is_by_place = not is_told and events.protocol["columns"].get("user") == "column 1"
+    new = NewEvents(graph, *ids, events.rejected, protocol)
+    return _Batch(new, dropped, events.occasions, is_by_place)
 
 
 def _of_split(split: Split) -> _Batch:

@@ -8,6 +8,7 @@ import random
 import re
 
 import pandas as pd
+import pytest
 
 from disen_ops.common.errors import DataError
 from disen_ops.data.loading import load_split

@@ -41,6 +41,10 @@ def rated(*stars):
         ("rating\nann,tea,5\nann,oats,1\nbo,oats,4\n", {"min_rating": 4}),
         ("rating\nann,tea,5\nann,oats,1\nbo,oats,4\n", {"where": "rating>=4"}),
         ("rating\nann,tea,1\nann,oats,-1\nbo,oats,1\n", {}),
+        *(
+            (f"rating\nann,tea,1\nann,oats,{minus}\nbo,oats,2\n", {})
+            for minus in ("\u22121", "(1.5)", "1-")
+        ),
         ("label\nann,tea,1\nann,oats,0\nbo,oats,1\n", {}),
         ("event\nann,tea,buy\nann,oats,dislike\nann,rice,view\n", {"where": "event=buy"}),
     ],

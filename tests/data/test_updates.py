@@ -109,6 +109,13 @@ def test_a_batch_is_laid_out_as_the_runs_file_was(grow, table, batch, options):
     assert new(grow(table, batch, **options)[0]) == {("1", "7")}
 
 
+def test_an_old_run_knows_no_layout_but_knows_its_ids(grow):
+    table = lines("{i},{u}", "item,user\n")
+    with asks("their users look like the run's items.*--user-column"):
+        grow(table, "139,1\n", is_old=True)
+    assert new(grow(table, "1,139\n", is_old=True)[0]) == {("1", "139")}
+
+
 def test_a_line_of_lists_needs_no_layout(grow):
     assert named(grow("0 1 2 3\n1 2\n2 1 0\n", "1 3 4\n")[0]) >= {("1", "3"), ("1", "4")}
 

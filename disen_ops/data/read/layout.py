@@ -145,7 +145,7 @@ def find_layout(head: str, options: ReadOptions, where: str) -> Layout:
     is_placed = options.user_column and options.item_column
     # A header has words where the rows below have numbers. It may also be pandas' 0, 1, 2.
     signs = {not _is_like(first, [place]) for place in measures if present([first[place]])}
-    if width == len(earlier.names) and first[0] != "":
+    if width == len(earlier.names) and not (are_labels(first) and first[0] == ""):
         signs = {signs == {True}}
     elif are_labels(first) and delimiter != " ":
         signs = {True} if first[0] == "" or measures[:2] != [0, 1] else set()

@@ -118,6 +118,8 @@ def numbers(texts: pa.Array) -> Floats:
 
 
 def ratings(texts: pa.Array) -> Floats:
+    """A spreadsheet may show -1 with a true minus sign, in brackets, or with the sign last."""
+    texts = pc.replace_substring_regex(texts, "^[\u2212\u2013(](.+?)\\)?$|^(.+)-$", r"-\1\2")
     answers = pc.index_in(pc.ascii_lower(texts), pa.array(list(_ANSWERS)))
     return np.asarray(np.fmin(numbers(texts), pa.array(list(_ANSWERS.values())).take(answers)))
 
