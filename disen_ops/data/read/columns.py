@@ -193,7 +193,7 @@ class _Finder:
                 places[role] = self._only(role, candidates(self.names, role))
                 continue
             columns = [self.sample(place) for place in range(self.first, len(self.names))]
-            one, two, *_ = [*columns, [], []]
+            one, two = _padded(columns, 2)
             is_item_first = are(_ASIN, one) and are(_REVIEWER, two)  # Amazon's 2018 files
             places[role] = self.first + ((role == "item") != is_item_first)
             doubt = _doubt(columns, self.first)
@@ -274,9 +274,14 @@ def _holds_times(name: str, values: list[str], named: bool) -> bool:
     return are_dates(values) or (not is_code and (is_called_so or are_stamps(values)))
 
 
+def _padded(columns: list[list[str]], count: int) -> list[list[str]]:
+    """The first columns, with empty ones where there are too few."""
+    return (columns + [[]] * count)[:count]
+
+
 def _doubt(columns: list[list[str]], first: int) -> str | None:
     """Why columns with no header, from the `first` on, may not begin with the user and the item."""
-    one, two, three, *_ = [*columns, [], []]
+    one, two, three = _padded(columns, 3)
     is_timed = [are_dates(values) or are_stamps(values) for values in [*columns, [], []]]
     doubts = {"it could be a matrix of users by items": not any(is_timed) and _is_dense(columns)}
     for place, values in enumerate((one, two)):
