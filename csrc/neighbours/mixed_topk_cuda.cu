@@ -21,16 +21,16 @@ struct Batch {
 const int64_t* checked_places(Context& context, const MixedTopkArgs& args) {
   int64_t* places = args.order ? scratch<int64_t>(context, args.items) : nullptr;
   for_each(context, larger(args.count, places ? args.items : 0), [=] __device__(int64_t at) {
-    bool is_sound = true;
-    if (at < args.count) {
-      is_sound &=
-          args.known_users < 0 || (args.users[at] >= 0 && args.users[at] < args.known_users);
-      is_sound &= !args.exclude.offsets || args.exclude_rows[at] < args.exclude.rows;
+    if (at < args.count && args.known_users >= 0) {
+      assert(args.users[at] >= 0 && args.users[at] < args.known_users && "disen_ops: no such user");
     }
-    const bool is_place = places && at < args.items;
-    if (is_place) is_sound &= args.order[at] >= 0 && args.order[at] < args.items;
-    assert(is_sound && "disen_ops: an id of mixed_topk is out of range");
-    if (is_place) places[args.order[at]] = at;
+    if (at < args.count && args.exclude.offsets) {
+      assert(args.exclude_rows[at] < args.exclude.rows && "disen_ops: no such excluded row");
+    }
+    if (places && at < args.items) {
+      assert(args.order[at] >= 0 && args.order[at] < args.items && "disen_ops: no such item");
+      places[args.order[at]] = at;
+    }
   });
   return places;
 }

@@ -46,8 +46,8 @@ __global__ void __launch_bounds__(kWarp) prune_kernel(Pruning job) {
           const int col = terms.cols[i];
           if (col >= 0) sums[col] = 0;
           const float value = found.at[i] * factors.at[i];
-          const bool counts = value >= FLT_MIN && !(args.skips_diagonal && col == row);
-          const Rank rank = counts ? rank_of(value, col) : 0;
+          const bool is_skipped = args.skips_diagonal && col == row;
+          const Rank rank = is_skipped ? 0 : rank_above(FLT_MIN, value, col);
           all_fit ? write(rank) : best.offer(rank);
         });
       });

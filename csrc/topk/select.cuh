@@ -24,6 +24,12 @@ __device__ inline void merge_runs(Rank* ranks, int size, int run) {
   }
 }
 
+// The rank of a score above `bar`; zero for any other, and for NaN.
+__device__ __forceinline__ Rank rank_above(float bar, float score, int64_t id) {
+  const Rank rank = rank_of(score, id);
+  return rank > rank_of(bar, 0) && rank < rank_of(NAN, UINT32_MAX) ? rank : 0;
+}
+
 // How many of the lanes in `mask` come before this one.
 __device__ __forceinline__ int lanes_before(unsigned mask) {
   return __popc(mask & ((1u << lane()) - 1));
@@ -87,8 +93,7 @@ struct RankRows {
   __device__ Rank at(int64_t row, int64_t place) const {
     if (ranks) return ranks[row * length + place];
     if (!uppers) {
-      const float score = scores[row * length + place];
-      return score > -INFINITY ? rank_of(score, ids ? ids[place] : place) : 0;
+      return rank_above(-INFINITY, scores[row * length + place], ids ? ids[place] : place);
     }
     const uint32_t upper = uppers[row * length + place];
     return upper ? Rank{upper} << 32 | ~static_cast<uint32_t>(place) : 0;
