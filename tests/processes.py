@@ -20,6 +20,8 @@ def python(*arguments, **settings):
 
 
 def torchrun(ranks, module, *arguments):
+    if sys.platform == "win32":
+        pytest.skip("torchrun needs libuv, which torch's wheels for Windows lack")
     launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     return subprocess.Popen(
         [sys.executable, *launch, f"--nproc-per-node={ranks}", "-m", module, *map(str, arguments)],

@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import shutil
@@ -87,8 +88,13 @@ def test_a_mistake_is_one_line(cli, command, message):
     assert not out
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.long
+@pytest.mark.parametrize("stop", ["interrupt", "kill"])
 def test_a_killed_run_resumes_to_the_same_bits(cli, stop):
+    if is_interrupt := stop == "interrupt":
+        if sys.platform == "win32":
+            pytest.skip("Ctrl-C would reach every process of the console")
+        heed = functools.partial(signal.signal, signal.SIGINT, signal.default_int_handler)
     command = [
         "train",
         "dccf",
@@ -104,10 +110,10 @@ def test_a_killed_run_resumes_to_the_same_bits(cli, stop):
         [sys.executable, "-m", "disen_ops", *command, "broken"],
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+        preexec_fn=heed if is_interrupt else None,
     ) as process:
         next(line for line in process.stderr if line.startswith("epoch   2"))
-        process.send_signal(stop)
+        process.send_signal(signal.SIGINT) if is_interrupt else process.kill()
         assert "Traceback" not in process.stderr.read()
     assert process.returncode != 0
     assert (

@@ -88,3 +88,8 @@ def rejected(split):
     pairs = split.rejected
     places = zip(pairs.users.tolist(), pairs.items.tolist(), strict=True)
     return {(pairs.user_ids[user], pairs.item_ids[item]) for user, item in places}
+
+
+def formatted(time, form):
+    """As `strftime`, with %s for the seconds since 1970, which Windows lacks."""
+    return time.strftime(form.replace("%s", str(int(time.timestamp()))))

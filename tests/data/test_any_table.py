@@ -16,6 +16,7 @@ from disen_ops.data.read import numbering
 from disen_ops.data.read import text as text_module
 from tests.data.tables import (
     PACKERS,
+    formatted,
     named,
     saved,
     workbook,
@@ -63,7 +64,7 @@ def table(draw):
     if draw.random() < 0.6:
         form = draw.choice(["%s", "%Y-%m-%d", "%Y-%m-%dT%H:%M:%SZ", "%d/%m/%Y %H:%M"])
         stamps = (draw.randrange(15 * 10**8, 17 * 10**8) for _ in columns["user"])
-        columns["time"] = [datetime.datetime.fromtimestamp(t).strftime(form) for t in stamps]
+        columns["time"] = [formatted(datetime.datetime.fromtimestamp(t), form) for t in stamps]
     for number in range(draw.randint(0, 2)):
         values, share = draw.sample(HOSTILE, draw.randint(1, 6)), draw.choice([0.05, 0.5, 1])
         columns[f"note{number}"] = [

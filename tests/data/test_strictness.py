@@ -19,6 +19,7 @@ from tests.data.tables import (
     PAIRS,
     asks,
     folder_of,
+    formatted,
     lines,
     load,
     named,
@@ -83,7 +84,7 @@ def test_comparisons_of_numbers(read, where, stars):
 @pytest.mark.parametrize("form", [None, "%Y-%m-%d", "%d/%m/%Y %H:%M", "%Y%m%d", "%s", "%s000"])
 def test_comparisons_of_times(form):
     days = pd.date_range("2021-01-01 12:00", periods=60)
-    frame = FRAME.assign(date=[day.strftime(form) for day in days] if form else days)
+    frame = FRAME.assign(date=[formatted(day, form) for day in days] if form else days)
     assert named(load(frame, where="date>=2021-02-01")) == set(PAIRS[31:])
 
 
@@ -250,7 +251,7 @@ def test_formats_that_are_read(read, name):
 def test_where_on_a_column_of_folders(tmp_path):
     folder_of(tmp_path / "country=de", **{"part-0.parquet": FRAME[:5].to_parquet()})
     folder_of(tmp_path / "country=fr", **{"part-0.parquet": FRAME[5:].to_parquet()})
-    with asks(r"'country' is in the folders' names.*\*\*/country=de/\*\*"):
+    with asks(r"'country' is in the folders' names.*\*\*[/\\]country=de[/\\]\*\*"):
         load(tmp_path, where="country=de")
     assert named(load(tmp_path / "**/country=de/**")) == set(PAIRS[:5])
 

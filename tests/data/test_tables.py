@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import sys
 
 import pandas as pd
 import polars as pl
@@ -81,6 +82,8 @@ def test_gives_the_clean_result(read, way):
     "name", ["x[1].csv", "user_id=z/it's *.csv", "x[1].parquet", "user_id=z/a.parquet"]
 )
 def test_a_path_is_only_a_path(read, name):
+    if "*" in name and sys.platform == "win32":
+        pytest.skip("Windows allows no * in a name")
     read(text(ROWS[:1]), "x1.csv")
     content = pd.DataFrame(ROWS, columns=HEADER).to_parquet() if "parquet" in name else text()
     assert named(read(content, name)) == EXPECTED

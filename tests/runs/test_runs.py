@@ -285,7 +285,7 @@ def state():
     signals = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
     randoms = torch.get_rng_state().tolist(), str(numpy.random.get_state()), random.getstate()
     threads = {name: value for name, value in os.environ.items() if "OMP" in name}
-    cores = psutil.Process().as_dict().get("cpu_affinity"), torch.get_num_threads()
+    cores = getattr(psutil.Process(), "cpu_affinity", list)(), torch.get_num_threads()
     return signals, randoms, threads, cores, sys.excepthook
 def audit(event, arguments):
     if event == "ctypes.dlsym" and arguments[1] == "mallopt":

@@ -1,15 +1,12 @@
 """Training under torchrun, with local ranks."""
 
 import json
-import os
-import signal
-from pathlib import Path
 
 import pytest
 import torch
 
 import disen_ops
-from tests.processes import finished, torchrun
+from tests.processes import finished, torchrun, workers_of
 from tests.samples import BOOKS, FILMS
 
 
@@ -51,8 +48,7 @@ def test_a_killed_rank_ends_the_job_and_resume_continues_it(tmp_path):
     command = ["disen_ops", "train", "dccf", data, "--out", run := tmp_path / "run"]
     job = torchrun(2, *command, "--set=dim=8", "--set=batch_size=256", "--set=patience=0")
     assert any(line.startswith("epoch   2") for line in job.stdout)
-    children = Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()
-    os.kill(int(children[-1]), signal.SIGKILL)
+    workers_of(job)[-1].kill()
     output = job.communicate(timeout=60)[0]
     assert job.returncode != 0
     assert "error: rank 0 stopped, because another rank" in output
