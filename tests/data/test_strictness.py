@@ -3,13 +3,12 @@
 import io
 import struct
 import uuid
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
-import pyarrow.feather
-import pyarrow.parquet
 import pytest
 import scipy.io
 import scipy.sparse
@@ -256,13 +255,9 @@ def test_where_on_a_column_of_folders(tmp_path):
     assert named(load(tmp_path / "**/country=de/**")) == set(PAIRS[:5])
 
 
-def test_parquet_uuids(read):
-    key = uuid.UUID(int=7)
-    table = pa.table({"user": pa.array([key.bytes], pa.uuid()), "item": [1]})
-    content = saved(lambda file: pa.parquet.write_table(table, file, store_schema=False))
-    if pa.parquet.ParquetFile(io.BytesIO(content)).schema[0].logical_type.type != "UUID":
-        pytest.skip("this Arrow cannot write Parquet's UUID type")
-    assert read(content).user_ids == [str(key)]
+def test_parquet_uuids():
+    """The file has Parquet's own UUID type, which Arrow 18 cannot write."""
+    assert load(Path(__file__).with_name("uuids.parquet")).user_ids == [str(uuid.UUID(int=7))]
 
 
 @pytest.mark.long
