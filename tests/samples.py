@@ -1,5 +1,6 @@
 """Two small domains of generated events, and quick runs on them."""
 
+import numpy as np
 import pandas as pd
 import torch
 
@@ -40,6 +41,28 @@ def events(name, seed):
 
 FILMS, BOOKS = events("film", 1), events("book", 2)
 ONLY_FILMS = pd.DataFrame({"user": "viewer", "item": [f"film{i}/intent3" for i in range(3, 40, 5)]})
+
+
+DAY = 86_400
+
+
+def shop(seed=0, *, trends=True, again=0.4, users=300, days=200):
+    """A log of baskets. Each item sells for a month or so, and some are bought again."""
+    random, rows = np.random.default_rng(seed), []
+    peaks, kinds = random.uniform(0, days, 400), np.arange(400) % 4
+    for user in range(users):
+        had = []
+        for day in np.sort(random.choice(days, 10, replace=False)):
+            appeal = np.exp(-np.abs(peaks - day) / 6) if trends else np.exp(-peaks / 60)
+            appeal *= 1 + 5 * (kinds == user % 4)
+            basket = [*random.choice(400, 3, replace=False, p=appeal / appeal.sum())]
+            basket = [
+                random.choice(had[:4]) if had and random.random() < again else i for i in basket
+            ]
+            start = 1_600_000_000 + day * DAY + random.integers(DAY // 3)
+            rows += [(f"u{user}", f"i{i}", start + 60 * n) for n, i in enumerate(basket)]
+            had += basket
+    return pd.DataFrame(rows, columns=["user", "item", "time"])
 
 
 def fit(model, data=FILMS, **settings):

@@ -12,7 +12,7 @@ from rich.table import Table
 
 from disen_ops.cli.host import keeping_freed_memory
 from disen_ops.data.summary import describe
-from disen_ops.evaluation.comparison import tabulated
+from disen_ops.evaluation.comparison import tabulated, with_repeats
 from disen_ops.evaluation.statistics import FEWEST_USERS
 from disen_ops.training.run import Record, diagnostics
 
@@ -26,28 +26,39 @@ def console(*, stderr: bool = False) -> Console:
 def show_results(model: str, metrics: dict[str, Any]) -> None:
     """Popularity, the walk, the model and the blend, for each domain."""
     for chosen, (part, rows) in zip(metrics["selection"], tabulated(model, metrics), strict=True):
-        if not part:
+        if part:
+            _show_table(f"{chosen['domain']}: {part}", rows)
+            _show_choice("recommend", model, chosen, part, has_rivals=len(rows) > 1)
+        else:
             console().print(f"{chosen['domain']}: nothing was held out, so there are no metrics")
-            continue
-        names = [name for name in rows[model] if not name.startswith("no_twins_ndcg")]
-        table = Table("", *names, title=f"{chosen['domain']}: {part}", title_justify="left")
-        for method, figures in rows.items():
-            table.add_row(method, *(f"{figures[name]:.4f}" for name in names))
-        console().print(table)
-        if (users := chosen[f"{part}_users"]) < FEWEST_USERS:
-            console().print(
-                f"with {users} held-out user{'s' * (users > 1)}, that is too few to tell"
-            )
-        serves = {"model": model, "blend": "the blend", "walk": "the walk"}
-        is_chosen = len(rows) > 1 and chosen.get("valid_users", 0) >= FEWEST_USERS
-        console().print(
-            f"recommend will use {serves.get(chosen['serves'], chosen['serves'])}"
-            + ", which validated best" * is_chosen
-        )
+    if again := with_repeats(metrics):
+        (chosen,), ((part, rows),) = again["selection"], tabulated(model, again)
+        console().print(f"{chosen['share']:.0%} of what known users had next, they had had before")
+        _show_table(f"{chosen['domain']}: {part}, with repeats", rows)
+        _show_choice("recommend --repeats", model, chosen, part, has_rivals=True)
     if (learned := metrics["learned"])["before_test"]:
         console().print("the rows set aside for validation were learned before the test")
     if learned["after_test"]:
         console().print(f"the run then learned from all {learned['interactions']:,} interactions")
+
+
+def _show_table(title: str, rows: dict[str, dict[str, float]]) -> None:
+    names = [name for name in next(iter(rows.values())) if not name.startswith("no_twins_ndcg")]
+    table = Table("", *names, title=title, title_justify="left")
+    for method, figures in rows.items():
+        table.add_row(method, *(f"{figures[name]:.4f}" for name in names))
+    console().print(table)
+
+
+def _show_choice(
+    command: str, model: str, chosen: dict[str, Any], part: str, *, has_rivals: bool
+) -> None:
+    if (users := chosen[f"{part}_users"]) < FEWEST_USERS:
+        console().print(f"with {users} held-out user{'s' * (users > 1)}, that is too few to tell")
+    names = {"model": model, "blend": "the blend", "walk": "the walk"}
+    is_chosen = has_rivals and chosen.get("valid_users", 0) >= FEWEST_USERS
+    served = names.get(chosen["serves"], chosen["serves"])
+    console().print(f"{command} will use {served}" + ", which validated best" * is_chosen)
 
 
 class TrainingDisplay:

@@ -9,6 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from disen_ops.cli.train import with_options
+from disen_ops.data.options import EVENT_OPTIONS
+
 if TYPE_CHECKING:
     from disen_ops.serving.recommender import Recommender
     from disen_ops.serving.results import Recommendations
@@ -23,6 +26,7 @@ Exclude = Annotated[Path | None, Option(help="A file of item ids, one a line: ne
 Using = Annotated[
     str | None, Option(help="model, walk, blend or popularity. Default: the best on validation.")
 ]
+Repeats = Annotated[bool, Option("--repeats", help="Let a user's own items be listed too.")]
 Format = Annotated[str, Option("--format", help="csv, or jsonl for exact ids.")]
 
 
@@ -92,6 +96,7 @@ def recommend(
         str | None, Option(help="With two domains, whose items. Default: where the user is cold.")
     ] = None,
     using: Using = None,
+    repeats: Repeats = False,
     file_format: Format = "csv",
     device: Device = "cpu",
     model: Class = None,
@@ -108,10 +113,10 @@ def recommend(
     only = _item_ids(items, loaded)
     how: dict[str, Any] = {"exclude": _item_ids(exclude, loaded), "domain": domain, "using": using}
     if item:
-        found = loaded.recommend_new(item, k, among=only, **how)
+        found = loaded.recommend_new(item, k, among=only, repeats=repeats, **how)
     else:
-        found = loaded.recommend(asked, k, only, **how)
-    sides = loaded.catalogues
+        found = loaded.recommend(asked, k, only, repeats=repeats, **how)
+    sides = loaded.catalogues_for(repeats)
     _print(found, file_format, lambda name: sides[loaded.side(name)].pick(using) != "popularity")
 
 
@@ -167,6 +172,7 @@ def explain(
         sys.stdout.writelines(json.dumps(reason._asdict()) + "\n" for reason in reasons)
 
 
+@with_options(data=EVENT_OPTIONS)
 def update(
     run: Run,
     events: Annotated[list[str], Argument(help="The new events; for two domains, of one or both.")],
@@ -174,16 +180,19 @@ def update(
     domain: Annotated[str | None, Option(help="With two domains, whose events they are.")] = None,
     read: Annotated[
         list[str] | None,
-        Option(metavar="OPTION=VALUE", help="A data option that differs from the run's own."),
+        Option(metavar="OPTION=VALUE", help="Another way to give a data option."),
     ] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in --out.")] = False,
     device: Device = "cpu",
     model: Class = None,
+    **options: Any,
 ) -> None:
-    """Learn new events, users and items, starting from a stored run."""
+    """Learn new events, users and items, starting from a stored run.
+
+    The events are read as the run's data was, but for any data options that are given here.
+    """
     from disen_ops.cli.host import keeping_freed_memory
 
-    options: dict[str, Any] = {}
     for name, is_set, value in (each.partition("=") for each in read or ()):
         if not is_set:
             raise ValueError(f"--read takes OPTION=VALUE, not {name!r}")
@@ -202,12 +211,20 @@ def update(
         )
         for reason, count in told["dropped"].items():
             print(f"dropped, {reason}: {count:,}")
+        if told["rejected"]:
+            print(f"never to be offered, as disliked or rated too low: {told['rejected']:,}")
+        for before in (each for each in told["before"] if each["users"]):
+            print(
+                f"before that, the lists for {before['domain']} had a recall@20 of"
+                f" {before['recall@20']:.4f} on these events, for {before['users']:,} known users"
+            )
 
 
 def evaluate(
     run: Run,
     k: Annotated[list[int] | None, Option("-k", "--k", help="A cut-off. May be repeated.")] = None,
     using: Using = None,
+    repeats: Repeats = False,
     device: Device = "cpu",
     model: Class = None,
 ) -> None:
@@ -215,12 +232,11 @@ def evaluate(
     from disen_ops.evaluation.protocols import by_domain, held_out_parts
 
     loaded = _load(run, device, model)
-    parts, sides = (
-        held_out_parts([s.problem for s in loaded.measured]) or ["test"],
-        loaded.catalogues,
-    )
-    parts += [] if k else loaded.metrics.get("learned", {}).get("before_test", [])
-    metrics = {part: loaded.evaluate(part, cutoffs=k, using=using) for part in parts}
+    sides = loaded.catalogues_for(repeats)
+    parts = held_out_parts([each.problem for each in loaded.measured]) or ["test"]
+    if not k and (not repeats or "repeats" in loaded.metrics):  # whose figures are stored
+        parts += loaded.metrics.get("learned", {}).get("before_test", [])
+    metrics = {p: loaded.evaluate(p, cutoffs=k, using=using, repeats=repeats) for p in parts}
     used = by_domain([s.problem.name for s in sides], [s.label(s.pick(using)) for s in sides])
     print(json.dumps(metrics | {"using": used, "data": loaded.description["data"]}, indent=2))
 

@@ -7,7 +7,7 @@ import inspect
 import json
 import os
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -50,9 +50,15 @@ _RUN_OPTIONS: dict[str, tuple[Any, Any, Any]] = {
 }
 
 
-def with_options(*run: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Spells a command's `**options` out for typer. Only those that are given reach it."""
-    shared = {field.name: _flag(field) for field in dataclasses.fields(DataOptions)}
+def with_options(
+    *run: str, data: Sequence[str] | None = None
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Spells a command's `**options` out for typer. Only those that are given reach it.
+
+    They are the `run` options, and the `data` options; by default, all of those.
+    """
+    fields = dataclasses.fields(DataOptions)
+    shared = {field.name: _flag(field) for field in fields if data is None or field.name in data}
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(command)

@@ -1,5 +1,6 @@
-"""Two domains: the CDRIB layout, and a cold-start split of any two with shared user ids."""
+"""Two domains: the CDRIB layout, and the splits of any two with shared user ids."""
 
+import contextlib
 import dataclasses
 from pathlib import Path
 from typing import Any
@@ -8,15 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from disen_ops.common.errors import DataError
+from disen_ops.common.errors import DataError, Option
+from disen_ops.data import by_time
 from disen_ops.data.growing import pooled_domain
+from disen_ops.data.holdout import described, has_enough_to_judge
+from disen_ops.data.options import DataOptions
 from disen_ops.data.read.columns import BOTH_IDS
 from disen_ops.data.read.folders import part_files
 from disen_ops.data.research import read_research
-from disen_ops.data.split import CrossSplit, Split
+from disen_ops.data.split import PARTS, CrossSplit, Split
+from disen_ops.data.timeline import window_of
 from disen_ops.graph import Graph
 
 _JUDGED_USERS = 3000
+_SHARE = Option("cold_share")
 
 
 def cdrib_sibling(folder: Path) -> Path | None:
@@ -63,6 +69,68 @@ def read_cdrib(folder: Path) -> CrossSplit:
     return CrossSplit((a, b), torch.arange(count)[:, None].repeat(1, 2))
 
 
+def cross_split(a: Split, b: Split, options: DataOptions, seed: int) -> CrossSplit:
+    """By date, if both domains have times and enough users cross over; else `cold_start_split`."""
+    if options.split in ("latest", "leave-one-out"):
+        options.refuse(["split"], "two domains, unless it is time or random")
+    is_timed = bool(a.timeline and b.timeline)
+    if options.split == "time" and not is_timed:
+        raise DataError(Option("split", "time"), " needs a time column in both domains")
+    if is_timed:
+        data = _by_date(_linked(a, b), options.shares(), seed)
+        if data and (options.split or has_enough_to_judge(data, options.shares())):
+            return data
+        if options.split:
+            raise DataError(f"no user is in both {a.name} and {b.name} before validation begins")
+        note = f"fewer than {by_time.ENOUGH_USERS} users cross over for a split by date"
+        b = described(b, {"overstates": True}, seed, [note])
+    elif options.split != "random":
+        options.refuse(["time_column", "time_format"], "two domains, unless both have times")
+    options.refuse(["valid_share", "test_share"], "users who are held out at random; see ", _SHARE)
+    return cold_start_split(a, b, seed=seed, cold_share=options.cold_share)
+
+
+def _linked(a: Split, b: Split) -> CrossSplit:
+    """Both domains whole, with the users who have the same id in each."""
+    if a.name == b.name:
+        a, b = (dataclasses.replace(d, name=f"{d.name}_{s}") for d, s in ((a, "a"), (b, "b")))
+    a, b = pooled_domain(a), pooled_domain(b)
+    numbers = {user: number for number, user in enumerate(b.user_ids)}
+    pairs = [(number, numbers[user]) for number, user in enumerate(a.user_ids) if user in numbers]
+    shared = torch.tensor(pairs, dtype=torch.int64).view(-1, 2)
+    active = shared[(a.train.degrees()[shared[:, 0]] > 0) & (b.train.degrees()[shared[:, 1]] > 0)]
+    if len(active) < 3:
+        raise DataError(
+            f"{a.name} and {b.name} have {len(active) or 'no'} users in common (their ids look like"
+            f" {a.user_ids[0]!r} and {b.user_ids[0]!r}), and at least 3 are needed; if the user and"
+            " item columns are swapped, give ",
+            *BOTH_IDS,
+        )
+    judged = active[:: -(-len(active) // _JUDGED_USERS)]
+    if _agreement(a.train.select(judged[:, 0]), b.train.select(judged[:, 1])) < 3:
+        note = (
+            f"the shared users' tastes in {a.name} tell nothing of those in {b.name}; check that"
+            " equal ids are the same people"
+        )
+        told = b.protocol | {"notes": [*b.protocol.get("notes", []), note]}
+        b = dataclasses.replace(b, protocol=told)
+    return CrossSplit((a, b), shared)
+
+
+def _by_date(data: CrossSplit, shares: by_time.Shares, seed: int) -> CrossSplit | None:
+    """Both domains at the same dates. None if, before those, they have no user in common."""
+    timelines = [domain.timeline for domain in data.domains if domain.timeline]
+    times = torch.cat([timeline.times for timeline in timelines])
+    dates, window = by_time.dates_of(times, shares), window_of(times)
+    facts, domains = {"split": "time", "dates": by_time.in_words(dates)}, []
+    with contextlib.suppress(DataError):
+        for domain, timeline in zip(data.domains, timelines, strict=True):
+            timeline = by_time.by_date(dataclasses.replace(timeline, window=window), dates)
+            domains.append(described(domain.divided_as(timeline), facts, seed))
+        return CrossSplit((domains[0], domains[1]), data.shared)
+    return None
+
+
 def cold_start_split(a: Split, b: Split, *, seed: int, cold_share: float = 0.2) -> CrossSplit:
     """Holds out a share of the users who are in both domains, half of them from each.
 
@@ -71,48 +139,24 @@ def cold_start_split(a: Split, b: Split, *, seed: int, cold_share: float = 0.2) 
     """
     if not 0 < cold_share < 1:
         raise DataError(f"the share of cold users must be between 0 and 1, not {cold_share}")
-    if a.name == b.name:
-        a, b = (dataclasses.replace(d, name=f"{d.name}_{s}") for d, s in ((a, "a"), (b, "b")))
-    graphs = pooled_domain(a).train, pooled_domain(b).train
-    numbers = {user: number for number, user in enumerate(b.user_ids)}
-    pairs = [(number, numbers[user]) for number, user in enumerate(a.user_ids) if user in numbers]
-    shared = torch.tensor(pairs, dtype=torch.int64).view(-1, 2)
-    active = shared[
-        (graphs[0].degrees()[shared[:, 0]] > 0) & (graphs[1].degrees()[shared[:, 1]] > 0)
-    ]
-    if len(active) < 3:
-        raise DataError(
-            f"{a.name} and {b.name} have {len(active) or 'no'} users in common (their ids look like"
-            f" {a.user_ids[0]!r} and {b.user_ids[0]!r}), and at least 3 are needed; if the user and"
-            " item columns are swapped, give ",
-            *BOTH_IDS,
-        )
-    generator = torch.Generator().manual_seed(seed)
+    data, generator = _linked(a, b), torch.Generator().manual_seed(seed)
+    active = data.overlap()
     each = min(max(1, round(cold_share * len(active) / 2)), (len(active) - 1) // 2)
     cold = active[torch.randperm(len(active), generator=generator)[: 2 * each]].view(2, each, 2)
-    protocol = {"split": f"cold start: {cold_share:.0%} of shared users, seed {seed}"}
-    notes, judged = [], active[:: -(-len(active) // _JUDGED_USERS)]
-    if _agreement(*(graph.select(judged[:, side]) for side, graph in enumerate(graphs))) < 3:
-        notes.append(
-            f"the shared users' tastes in {a.name} tell nothing of those in {b.name}; check that"
-            " equal ids are the same people"
-        )
+    facts = {"split": f"cold start: {cold_share:.0%} of shared users, seed {seed}"}
 
-    def held_out(side: int, domain: Split) -> Split:
-        graph = graphs[side]
-        is_cold = torch.isin(graph.edges()[0], cold[side, :, side])
+    def held_out(side: int) -> Split:
+        domain = data.domains[side]
+        is_cold = torch.isin(domain.train.edges()[0], cold[side, :, side])
         is_test = _random_half(is_cold, generator)
-        train, valid, test = (
-            graph.filtered(keep) for keep in (~is_cold, is_cold & ~is_test, is_test)
-        )
-        told = domain.protocol | protocol
-        if side and notes:
-            told["notes"] = [*told.get("notes", []), *notes]
+        kept = ~is_cold, is_cold & ~is_test, is_test
+        parts: dict[str, Any] = dict(zip(PARTS, map(domain.train.filtered, kept), strict=True))
+        protocol = domain.protocol | facts
         return dataclasses.replace(
-            domain, train=train, valid=valid, test=test, protocol=told, mask_valid=False
+            domain, **parts, protocol=protocol, mask_valid=False, timeline=None
         )
 
-    return CrossSplit((held_out(0, a), held_out(1, b)), shared)
+    return CrossSplit((held_out(0), held_out(1)), data.shared)
 
 
 def _agreement(a: Graph, b: Graph) -> float:

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from disen_ops.data.pairs import Pairs, extended, places_of
 from disen_ops.data.problem import Data, domains_of
 from disen_ops.data.split import PARTS, CrossSplit, Split, edges_of, joined
+from disen_ops.data.timeline import TRAIN
 from disen_ops.graph import Graph
 
 
@@ -22,6 +24,8 @@ class NewEvents:
     rejected: Pairs
     protocol: dict[str, Any] = dataclasses.field(default_factory=dict)
     """What the domain's protocol gains."""
+    rows: tuple[Tensor, Tensor, Tensor, Tensor | None] | None = None
+    """The users, items, times and weights that `graph` was made from, if there are times."""
 
 
 def is_own_split(data: Data) -> bool:
@@ -34,8 +38,17 @@ def has_borrowed_validation(data: Data) -> bool:
     return isinstance(data, Split) and "validation" in data.protocol
 
 
+def is_by_date(data: Data) -> bool:
+    """Whether validation and the test are what came after all training."""
+    return all(domain.timeline and domain.timeline.is_by_date for domain in domains_of(data))
+
+
 def pooled_domain(domain: Split, parts: Sequence[str] = PARTS[1:]) -> Split:
     """With those parts moved into training; the same object, if they are empty."""
+    if timeline := domain.timeline:
+        last = max(map(PARTS.index, parts), default=TRAIN)
+        is_moved = (timeline.parts > TRAIN) & (timeline.parts <= last)
+        return domain.divided_as(timeline.learned(last)) if is_moved.any() else domain
     if not any(domain.part(part).num_edges for part in parts):
         return domain
     edges, shape = [edges_of(domain.part(p)) for p in ("train", *parts)], domain.train.shape
@@ -62,14 +75,23 @@ def _with_new(domain: Split, new: NewEvents, *, weights_add: bool) -> Split:
         return domain
     user_ids = extended(domain.user_ids, new.user_ids)
     item_ids = extended(domain.item_ids, new.item_ids)
-    rows, cols, weights = edges_of(new.graph)
-    users, items = places_of(new.user_ids, user_ids)[rows], places_of(new.item_ids, item_ids)[cols]
-    shape = len(user_ids), len(item_ids)
-    train = joined([edges_of(domain.train), (users, items, weights)], shape, add=weights_add)
-    none = Graph.from_edges([], [], shape)
-    return dataclasses.replace(
-        domain, train=train, valid=none, test=none, user_ids=user_ids, item_ids=item_ids
-    )
+    users, items = places_of(new.user_ids, user_ids), places_of(new.item_ids, item_ids)
+    domain = dataclasses.replace(domain, user_ids=user_ids, item_ids=item_ids)
+    (rows, cols, weights), shape = edges_of(new.graph), (len(user_ids), len(item_ids))
+    if timeline := domain.timeline:
+        no_times = torch.full((len(rows),), torch.nan, dtype=torch.float64)
+        rows, cols, times, given = new.rows or (
+            rows,
+            cols,
+            no_times,
+            weights if weights_add else None,
+        )
+        return domain.divided_as(
+            timeline.with_events(users[rows], items[cols], times, given, shape)
+        )
+    parts = edges_of(domain.train), (users[rows], items[cols], weights)
+    train, none = joined(parts, shape, add=weights_add), Graph.from_edges([], [], shape)
+    return dataclasses.replace(domain, train=train, valid=none, test=none)
 
 
 def with_events(data: Data, events: Sequence[NewEvents | None], *, weights_add: bool) -> Data:

@@ -1,6 +1,7 @@
 """From events to a `Split`: repeats merged, k-core filters, and the seeded splits."""
 
-import itertools
+import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,38 +9,80 @@ import torch
 from torch import Tensor
 
 from disen_ops.common.errors import DataError, Option
+from disen_ops.data import by_time
 from disen_ops.data.options import DataOptions
+from disen_ops.data.problem import Data, problems_of
 from disen_ops.data.read.events import Events
-from disen_ops.data.read.rows import in_parallel
 from disen_ops.data.split import Split
-from disen_ops.graph import Graph, sorted_edges
-
-_TRAIN, _VALID, _TEST = range(3)
-_CHUNK = 1 << 16
+from disen_ops.data.timeline import TEST, TRAIN, VALID, Timeline
+from disen_ops.graph import Graph
 
 
-def split_events(name: str, events: Events, options: DataOptions, seed: int) -> Split:
-    graph, times = _merged(events, options, name)
-    kind = options.split or ("random" if times is None else "latest")
-    if times is None and kind in ("latest", "time"):
-        raise DataError(Option("split", kind), " needs a table with a time column")
-    if kind == "leave-one-out":
-        shares = [share for share in ("valid_share", "test_share") if getattr(options, share)]
-        instead = ", unless it is 0; see ", Option("split", "latest")
-        options.refuse(shares, Option("split", kind), *instead)
-        if times is None:
-            events.protocol.setdefault("notes", []).append(
-                "there is no time column, so what is left out is chosen at random"
-            )
-    protocol = {"split": kind, "seed": seed} | events.protocol
-    if any(options.shares()):
-        part = _assign(graph, times, kind, options, torch.Generator().manual_seed(seed))
-        del times
-        train, valid, test = (graph.filtered(part == which) for which in (_TRAIN, _VALID, _TEST))
+def whole(name: str, events: Events, options: DataOptions) -> Split:
+    """All the events as a training part. Their rows are used up, to free their memory."""
+    count, shape = len(events.users), (len(events.user_ids), len(events.item_ids))
+    if events.times is None:
+        timeline, graph = None, Graph.from_edges(events.users, events.items, shape, events.weights)
+        graph = graph.binary() if events.weights is None else graph
     else:
-        train, valid, test = graph, *[Graph.from_edges([], [], graph.shape)] * 2
-    ids = events.user_ids, events.item_ids
-    return Split(name, train, valid, test, *ids, protocol, True, events.rejected)
+        times = events.times.nan_to_num(neginf=events.times.nan_to_num(neginf=torch.inf).min())
+        timeline = Timeline.of(events.users, events.items, times, events.weights, shape)
+        graph = timeline.graph(TRAIN)
+    events.users = events.items = events.times = torch.zeros(0)
+    _count(events.protocol["dropped"], "repeated", count - graph.num_edges)
+    graph, keep = _core(graph, events, options, name)
+    if keep is not None:
+        _count(events.protocol["dropped"], "below the minimum interactions", int((~keep).sum()))
+        timeline = timeline and timeline.narrowed(keep, graph)
+    none, ids = Graph.from_edges([], [], graph.shape), (events.user_ids, events.item_ids)
+    return Split(name, graph, none, none, *ids, events.protocol, True, events.rejected, timeline)
+
+
+def held_out(data: Split, options: DataOptions, seed: int) -> Split:
+    """Takes validation and the test out of a training part."""
+    kind, timeline, shares = options.split, data.timeline, options.shares()
+    generator, notes = torch.Generator().manual_seed(seed), []
+    if timeline is None and kind in ("latest", "time"):
+        raise DataError(Option("split", kind), " needs a table with a time column")
+    if timeline and kind in (None, "time"):
+        dates = by_time.dates_of(timeline.times, shares)
+        split = data.divided_as(by_time.by_date(timeline, dates))
+        if kind or has_enough_to_judge(split, shares):
+            return described(split, {"split": "time", "dates": by_time.in_words(dates)}, seed)
+        notes.append(f"fewer than {by_time.ENOUGH_USERS} known users return for a split by date")
+    if timeline and kind in (None, "latest"):
+        split = data.divided_as(by_time.latest(timeline, shares, generator))
+        if kind or split.valid.num_edges or split.test.num_edges:
+            return described(split, {"split": "latest", "overstates": True}, seed, notes)
+        notes = ["the times are not used, as too few users have events at different times"]
+
+    if kind == "leave-one-out":
+        given = [share for share in ("valid_share", "test_share") if getattr(options, share)]
+        instead = ", unless it is 0; see ", Option("split", "latest")
+        options.refuse(given, Option("split", kind), *instead)
+        part = _left_out(data.train, timeline, shares, generator)
+        if timeline is None:
+            notes.append("there is no time column, so what is left out is chosen at random")
+    else:
+        part = _at_random(data.train, shares, generator)
+    train, valid, test = (data.train.filtered(part == which) for which in (TRAIN, VALID, TEST))
+    split = dataclasses.replace(data, train=train, valid=valid, test=test, timeline=None)
+    return described(split, {"split": kind or "random"}, seed, notes)
+
+
+def has_enough_to_judge(data: Data, shares: by_time.Shares) -> bool:
+    parts = [part for part, share in zip(("valid", "test"), shares, strict=True) if share]
+    problems = problems_of(data, torch.device("cpu"))
+    counts = (each.judged(part).degrees().count_nonzero() for each in problems for part in parts)
+    return all(count >= by_time.ENOUGH_USERS for count in counts)
+
+
+def described(split: Split, facts: dict[str, Any], seed: int, notes: Sequence[str] = ()) -> Split:
+    """With how it was made in its protocol."""
+    protocol = split.protocol | facts | {"seed": seed}
+    if notes:
+        protocol["notes"] = [*protocol.get("notes", []), *notes]
+    return dataclasses.replace(split, protocol=protocol)
 
 
 def split_as_given(
@@ -49,11 +92,11 @@ def split_as_given(
     sizes = torch.tensor(np.diff([0, *events.ends]))
     part = torch.tensor(parts, dtype=torch.int8).repeat_interleave(sizes)
     shape, dropped = (len(events.user_ids), len(events.item_ids)), events.protocol["dropped"]
-    whole, slots = Graph.with_slots(events.users, events.items, shape)
-    is_in = torch.zeros(3, whole.num_edges, dtype=torch.bool)
+    pairs, slots = Graph.with_slots(events.users, events.items, shape)
+    is_in = torch.zeros(3, pairs.num_edges, dtype=torch.bool)
     is_in[part.long(), slots] = True
     _count(dropped, "repeated", len(slots) - int(is_in.sum()))
-    for earlier, later in [(_TRAIN, _VALID), (_TRAIN, _TEST), *[(_VALID, _TEST)] * mask_valid]:
+    for earlier, later in [(TRAIN, VALID), (TRAIN, TEST), *[(VALID, TEST)] * mask_valid]:
         names = "train", "valid", "test"
         _count(
             dropped,
@@ -61,7 +104,7 @@ def split_as_given(
             int((is_in[earlier] & is_in[later]).sum()),
         )
         is_in[later] &= ~is_in[earlier]
-    whole, keep = _core(whole, events, options, name)
+    pairs, keep = _core(pairs, events, options, name)
     if keep is not None:
         _count(dropped, "below the minimum interactions", int(is_in[:, ~keep].sum()))
 
@@ -72,9 +115,9 @@ def split_as_given(
             weight = torch.zeros_like(weight, dtype=torch.float64)
             weight.index_add_(0, slots[mine], events.weights[mine])
         kept = slice(None) if keep is None else keep
-        return whole.with_weight(weight[kept]).filtered(is_in[which, kept])
+        return pairs.with_weight(weight[kept]).filtered(is_in[which, kept])
 
-    train, valid, test = map(graph, (_TRAIN, _VALID, _TEST))
+    train, valid, test = map(graph, (TRAIN, VALID, TEST))
     ids = events.user_ids, events.item_ids
     return Split(name, train, valid, test, *ids, events.protocol, mask_valid, events.rejected)
 
@@ -82,30 +125,6 @@ def split_as_given(
 def _count(dropped: dict[str, int], reason: str, count: int) -> None:
     if count:
         dropped[reason] = count
-
-
-def _merged(events: Events, options: DataOptions, name: str) -> tuple[Graph, Tensor | None]:
-    """The distinct pairs and their times. The events' rows are used up, to free their memory."""
-    count, shape = len(events.users), (len(events.user_ids), len(events.item_ids))
-    if events.times is None:
-        graph, times = Graph.from_edges(events.users, events.items, shape, events.weights), None
-    else:  # an interaction happens when it first does
-        graph, order, is_first = sorted_edges(events.users, events.items, shape, events.weights)
-        events.users = events.items = torch.zeros(0)
-        times = events.times if order is None else events.times.index_select(0, order)
-        events.times = None
-        del order
-        again = np.flatnonzero(~is_first.numpy())
-        later, times = times[again], torch.from_numpy(times.numpy()[is_first.numpy()])
-        times.scatter_reduce_(0, torch.from_numpy(again - np.arange(len(again)) - 1), later, "amin")
-    events.users = events.items = torch.zeros(0)
-    graph = graph.binary() if events.weights is None else graph
-    _count(events.protocol["dropped"], "repeated", count - graph.num_edges)
-    graph, keep = _core(graph, events, options, name)
-    if keep is not None:
-        _count(events.protocol["dropped"], "below the minimum interactions", int((~keep).sum()))
-        times = None if times is None else times[keep]
-    return graph, times
 
 
 def _core(
@@ -134,67 +153,29 @@ def _core(
     return core, torch.zeros(graph.num_edges, dtype=torch.bool).index_fill_(0, alive, True)
 
 
-def _assign(
-    graph: Graph, times: Tensor | None, kind: str, options: DataOptions, generator: torch.Generator
+def _left_out(
+    graph: Graph, timeline: Timeline | None, shares: by_time.Shares, generator: torch.Generator
 ) -> Tensor:
-    """Each edge's part."""
-    edges, degrees = graph.num_edges, graph.degrees()
-    held = {_VALID: options.valid_share + options.test_share, _TEST: options.test_share}
-    if times is not None and kind == "latest":
-        return _latest(graph, times, held, generator)
-    part = torch.zeros(edges, dtype=torch.int8)
-    if kind == "leave-one-out":
-        # A user's last interaction, and the one before. Equal or missing times fall at random.
-        order = torch.randperm(edges, generator=generator)
-        order = order if times is None else order[times[order].argsort(stable=True)]
-        order = order[graph.edges()[0][order].argsort(stable=True)]
-        wanted = [_TEST] * bool(options.test_share) + [_VALID] * bool(options.valid_share)
-        for back, which in enumerate(wanted, 1):
-            part[order[graph.offsets[1:][degrees > len(wanted)] - back]] = which
-    elif times is not None and kind == "time":
-        for which, share in held.items():
-            part[times > times.kthvalue(max(1, edges - round(share * edges))).values] = which
-    else:
-        draws = torch.rand(edges, generator=generator, dtype=torch.float32)
-        for which, share in held.items():
-            part[draws < share] = which
-        # Everyone keeps something to train on.
-        lost = (torch.segment_reduce(draws, "max", offsets=graph.offsets) < held[_VALID]) & (
-            degrees > 0
-        )
-        picks = torch.randint(2**62, (int(lost.sum()),), generator=generator) % degrees[lost]
-        part[graph.offsets[:-1][lost] + picks] = _TRAIN
+    """Each edge's part: a user's last two are held out. Equal or missing times fall at random."""
+    order = torch.randperm(graph.num_edges, generator=generator)
+    if timeline:
+        order = order[timeline.first_times()[order].argsort(stable=True)]
+    order = order[graph.edges()[0][order].argsort(stable=True)]
+    wanted = [TEST] * bool(shares[1]) + [VALID] * bool(shares[0])
+    part = torch.zeros(graph.num_edges, dtype=torch.int8)
+    for back, which in enumerate(wanted, 1):
+        part[order[graph.offsets[1:][graph.degrees() > len(wanted)] - back]] = which
     return part
 
 
-def _latest(
-    graph: Graph, times: Tensor, held: dict[int, float], generator: torch.Generator
-) -> Tensor:
-    """Each user's last shares, rounded at random so that they hold for short histories too."""
-    offsets, degrees = graph.offsets.numpy(), graph.degrees().numpy()
-    rounding = torch.rand(len(degrees), generator=generator, dtype=torch.float64).numpy()
-    later, test = (
-        np.minimum(degrees * share + rounding, degrees - 1).astype(int) for share in held.values()
-    )
-    sizes = np.stack([degrees - later, later - test, test], 1)
-    part = np.empty(graph.num_edges, np.int8)
-
-    def assign(job: tuple[int, int, Any]) -> None:
-        """A few users at a time, so that user, time and a shuffled place fit in one number."""
-        first, last, shuffle = job
-        start, count = offsets[first], len(shuffle)
-        ranks = np.unique(times.numpy()[start : start + count], return_inverse=True)[1]
-        users = np.repeat(np.arange(last - first), degrees[first:last])
-        keys = (users * count + ranks)[shuffle] * count + np.arange(count)
-        keys.sort()
-        labels = np.tile(np.array([_TRAIN, _VALID, _TEST], np.int8), last - first)
-        part[start + shuffle[keys % count]] = labels.repeat(sizes[first:last].ravel())
-
-    cuts = np.searchsorted(offsets, np.arange(_CHUNK, graph.num_edges, _CHUNK))
-    bounds = itertools.pairwise(np.unique([0, *cuts - 1, *cuts, len(degrees)]).tolist())
-    jobs = (
-        (a, b, torch.randperm(offsets[b] - offsets[a], generator=generator).numpy())
-        for a, b in bounds
-    )
-    list(in_parallel(assign, jobs))
-    return torch.from_numpy(part)
+def _at_random(graph: Graph, shares: by_time.Shares, generator: torch.Generator) -> Tensor:
+    """Each edge's part. Everyone keeps something to train on."""
+    draws = torch.rand(graph.num_edges, generator=generator, dtype=torch.float32)
+    part, degrees = torch.zeros(graph.num_edges, dtype=torch.int8), graph.degrees()
+    part[draws < sum(shares)] = VALID
+    part[draws < shares[1]] = TEST
+    is_all_held = torch.segment_reduce(draws, "max", offsets=graph.offsets) < sum(shares)
+    lost = is_all_held & (degrees > 0)
+    picks = torch.randint(2**62, (int(lost.sum()),), generator=generator) % degrees[lost]
+    part[graph.offsets[:-1][lost] + picks] = TRAIN
+    return part

@@ -9,8 +9,8 @@ from typing import Any
 
 from disen_ops.common.errors import DataError, Option
 from disen_ops.data import published
-from disen_ops.data.cross_domain import cdrib_sibling, cold_start_split, read_cdrib
-from disen_ops.data.holdout import split_events
+from disen_ops.data.cross_domain import cdrib_sibling, cross_split, read_cdrib
+from disen_ops.data.holdout import described, held_out, whole
 from disen_ops.data.options import FILE_OPTIONS, SPLIT_OPTIONS, DataOptions
 from disen_ops.data.read import folders
 from disen_ops.data.read.decisions import ReadOptions
@@ -48,7 +48,7 @@ def load_split(source: Any, options: DataOptions | None = None, seed: int = 0) -
     """One domain, from a path, a data set's name, a data frame, a scipy matrix or a `Split`."""
     options = options or DataOptions()
     options.refuse(["cold_share"], "one domain")
-    return _load(source, options, seed, is_pooled=False)
+    return _load(source, options, seed, is_whole=False)
 
 
 def load_domains(
@@ -69,10 +69,14 @@ def load_domains(
         raise DataError(
             "DisCo needs two domains: give two sources, or a folder <a>_<b> with <b>_<a> beside it"
         )
-    options.refuse(SPLIT_OPTIONS, "two domains; see ", Option("cold_share"))
     each = dataclasses.replace(options, cold_share=DataOptions.cold_share)
-    a, b = (_load(source, each, seed, is_pooled=True) for source in (first, second))
-    return cold_start_split(a, b, seed=seed, cold_share=options.cold_share)
+    if "cold_share" in options.changed():
+        options.refuse(
+            SPLIT_OPTIONS, "users who are held out at random, with ", Option("cold_share")
+        )
+        each = dataclasses.replace(each, split="random")
+    a, b = (_load(source, each, seed, is_whole=True) for source in (first, second))
+    return cross_split(a, b, options, seed)
 
 
 def locate(source: str | os.PathLike[str]) -> Path:
@@ -91,21 +95,20 @@ def locate(source: str | os.PathLike[str]) -> Path:
     raise DataError(f"{source} is not a file, a folder or a data set's name; {hint}")
 
 
-def _load(source: Any, options: DataOptions, seed: int, *, is_pooled: bool) -> Split:
+def _load(source: Any, options: DataOptions, seed: int, *, is_whole: bool) -> Split:
     if isinstance(source, Split):
         options.refuse(_ALL, "a Split, which is already read and split")
         return source
     path = locate(source) if isinstance(source, str | os.PathLike) else None
     if path and path.is_dir() and "train" in folders.part_files(path):
         return read_research(path, options)
-    if is_pooled:
-        options = dataclasses.replace(options, split="random", valid_share=0, test_share=0)
     reading = ReadOptions.of(options)
     sources, where = read_source(path or source, reading)
     if options.split == "random" and (options.time_column or options.time_format):
         sources[0].notes.append("the times are not used, as the split is not by time")
     name = re.sub(r"\..*|^-$|.*[*?].*", "", path.name) if path else ""
-    return split_events(name or "data", to_events(sources, reading, where), options, seed)
+    data = whole(name or "data", to_events(sources, reading, where), options)
+    return described(data, {}, seed) if is_whole else held_out(data, options, seed)
 
 
 def read_source(source: Any, options: ReadOptions) -> tuple[list[Rows], str]:

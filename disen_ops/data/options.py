@@ -73,7 +73,7 @@ class DataOptions:
     min_user_interactions: int = _option("Drop users with fewer interactions.", 1)
     min_item_interactions: int = _option("Drop items with fewer interactions.", 1)
     split: Literal["latest", "random", "leave-one-out", "time"] | None = _option(
-        "What is held out. By default each user's latest, or at random with no time column."
+        "What is held out. By default what comes after a date, or at random with no time column."
     )
     valid_share: float = _option("The share held out for validation.", _Usual(0.1))
     test_share: float = _option("The share held out for the test.", _Usual(0.1))
@@ -143,6 +143,14 @@ class DataOptions:
             }
         if refused := [name for name in names if name in given]:
             raise DataError(Option(refused[0]), " does not apply to ", *source)
+
+
+EVENT_OPTIONS = [
+    field.name
+    for field in dataclasses.fields(DataOptions)
+    if not re.fullmatch(r"split|\w+_share|min_\w+_interactions", field.name)
+]
+"""The options that an update takes."""
 
 
 def _plain(value: Any, annotation: Any, name: str) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from disen_ops.data.split import CrossSplit, Split
+from disen_ops.data.split import PARTS, CrossSplit, Split, of_users
 from disen_ops.graph import Graph
 
 Data = Split | CrossSplit
@@ -26,6 +26,8 @@ class Problem:
     """The domain of the items, with its own users."""
     device: torch.device
     """Where the scoring happens. The splits stay in main memory."""
+    repeats: bool = False
+    """Whether a user's own items may be listed, and count when they are had again."""
 
     @property
     def name(self) -> str:
@@ -35,6 +37,27 @@ class Problem:
     def is_cold(self) -> bool:
         """Whether the histories hold other items than those to be ranked."""
         return self.source is not self.domain
+
+    def judged(self, part: str) -> Graph:
+        """The held-out interactions that lists are judged by."""
+        if not (timeline := self.domain.timeline):
+            return self.split.part(part)
+        if self.repeats and not self.is_cold:
+            return self.of_known_users(timeline.graph(PARTS.index(part), repeats=True))
+        return self.of_known_users(self.split.part(part))
+
+    def of_known_users(self, graph: Graph) -> Graph:
+        """The edges of the users who have a history; across domains, only in the other one."""
+        is_known = self.source.train.degrees() > 0
+        if self.is_cold:
+            is_known &= self.split.train.degrees() == 0
+        return of_users(graph, is_known)
+
+    def masked(self, part: str) -> Graph:
+        """The items to skip when ranking for a part."""
+        if self.repeats:
+            return Graph.from_edges([], [], self.split.train.shape)
+        return self.split.masked(part)
 
 
 def domains_of(data: Data) -> tuple[Split, ...]:
@@ -57,7 +80,12 @@ def _tamed(graph: Graph) -> Graph:
     return graph.with_weight(graph.weight.clamp(max=HEAVIEST * graph.weight.median()))
 
 
+def faded(graph: Graph, domain: Split) -> Graph:
+    """A graph of the domain's training edges, with less weight on those that are old."""
+    return graph.with_weight(graph.weight * domain.timeline.freshness) if domain.timeline else graph
+
+
 def graphs_of(data: Data) -> list[Any]:
     """What a model is built from: each domain's training graph, and with two, their overlap."""
-    graphs = [_tamed(domain.train) for domain in domains_of(data)]
+    graphs = [faded(_tamed(domain.train), domain) for domain in domains_of(data)]
     return [*graphs, data.overlap()] if isinstance(data, CrossSplit) else graphs

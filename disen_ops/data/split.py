@@ -11,6 +11,7 @@ from torch import Tensor
 
 from disen_ops.common.errors import DataError
 from disen_ops.data.pairs import Pairs
+from disen_ops.data.timeline import TEST, TRAIN, VALID, Timeline
 from disen_ops.graph import Graph
 
 PARTS = ("train", "valid", "test")
@@ -43,6 +44,11 @@ def union(*graphs: Graph) -> Graph:
     return Graph.from_edges(torch.cat(rows), torch.cat(cols), graphs[0].shape).binary()
 
 
+def of_users(graph: Graph, users: Tensor) -> Graph:
+    """The edges of the rows where a mask is true."""
+    return graph.filtered(users.repeat_interleave(graph.degrees()))
+
+
 @dataclasses.dataclass(frozen=True)
 class Split:
     """One domain. The three graphs are [users, items], and `valid` and `test` may be empty."""
@@ -59,6 +65,8 @@ class Split:
     """Whether a test ranking skips validation items too. Published splits skip only training's."""
     rejected: Pairs = dataclasses.field(default_factory=Pairs)
     """What users disliked, or rated too low to count. It is never learned, and never offered."""
+    timeline: Timeline | None = None
+    """The events that the graphs were made from, if they have times and were split by those."""
 
     def __post_init__(self) -> None:
         if self.train.num_edges == 0:
@@ -66,6 +74,10 @@ class Split:
 
     def part(self, name: str) -> Graph:
         return {"train": self.train, "valid": self.valid, "test": self.test}[name]
+
+    def divided_as(self, timeline: Timeline) -> Self:
+        train, valid, test = map(timeline.graph, (TRAIN, VALID, TEST))
+        return dataclasses.replace(self, train=train, valid=valid, test=test, timeline=timeline)
 
     def masked(self, part: str) -> Graph:
         """The items to skip when ranking for `part`."""
@@ -77,7 +89,7 @@ class Split:
     def with_validation(self, seed: int, share: float = 0.05) -> Self:
         """This split, with a seeded share of training set aside if it has no validation part."""
         edges = self.train.num_edges
-        if self.valid.num_edges or int(share * edges) == 0:
+        if self.valid.num_edges or self.timeline or int(share * edges) == 0:
             return self
         order = torch.randperm(edges, generator=torch.Generator().manual_seed(seed))
         held = order < int(share * edges)
@@ -97,6 +109,8 @@ class Split:
             digest.update(part.cols.cpu().numpy().data)
             if (part.weight != 1).any():
                 digest.update(part.weight.cpu().numpy().data)
+        if self.timeline:
+            digest.update(self.timeline.times.numpy().data)
         return digest.hexdigest()[:16]
 
     def summary(self) -> dict[str, Any]:

@@ -3,8 +3,8 @@
 from typing import Any
 
 _SPLITS = {
-    "latest": "each user's latest interactions are held out",
-    "time": "the latest of all interactions are held out",
+    "latest": "each user's latest sessions are held out",
+    "time": "by date",
     "random": "at random",
 }
 
@@ -44,6 +44,7 @@ def describe(summary: dict[str, Any]) -> list[str]:
             for name, types in protocol.get("events", {}).items()
         ),
         ("split", _SPLITS.get(protocol.get("split"), protocol.get("split"))),
+        ("dates", protocol.get("dates")),
         ("validation", protocol.get("validation")),
         (
             "with no training edge",

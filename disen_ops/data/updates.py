@@ -14,7 +14,7 @@ import pyarrow as pa  # type: ignore[import-untyped]
 from disen_ops.common.errors import DataError, Option
 from disen_ops.data.growing import NewEvents, pooled_domain, with_events
 from disen_ops.data.loading import locate, read_source
-from disen_ops.data.options import SPLIT_OPTIONS, DataOptions
+from disen_ops.data.options import EVENT_OPTIONS
 from disen_ops.data.problem import Data, domains_of
 from disen_ops.data.read.columns import BOTH_IDS
 from disen_ops.data.read.decisions import Decisions, ReadOptions
@@ -25,10 +25,6 @@ from disen_ops.data.read.sources import read_files
 from disen_ops.data.read.values import DISLIKE
 from disen_ops.data.split import Split, edges_of
 from disen_ops.graph import Graph
-
-_NOT_FOR_EVENTS = *SPLIT_OPTIONS, "cold_share", "min_user_interactions", "min_item_interactions"
-EVENT_OPTIONS = [f.name for f in dataclasses.fields(DataOptions) if f.name not in _NOT_FOR_EVENTS]
-"""The options that an update takes."""
 
 
 class Added(TypedDict):
@@ -77,6 +73,8 @@ class _Batch:
         for graph in (events.graph, rejected.among(*ids)):
             for part in (graph.offsets, graph.cols, graph.weight):
                 digest.update(part.numpy().data)
+        if events.rows:
+            digest.update(events.rows[2].sort().values.numpy().data)
         return digest.hexdigest()[:16]
 
 
@@ -152,14 +150,17 @@ def _decisions_of(domain: Split) -> Decisions:
 
 def _options(domain: Split, recorded: Mapping[str, Any], given: Mapping[str, Any]) -> ReadOptions:
     earlier = _decisions_of(domain)
-    names = {*EVENT_OPTIONS, "time_format"} - set(given)
+    names = set(EVENT_OPTIONS) - set(given)
     if earlier.names:  # which show whether a first row is the header
         names.discard("header")
     inherited = {name: value for name, value in recorded.items() if name in names}
+    written_as = earlier.date_formats.get(earlier.columns.get("time", ""))
+    if written_as and "time_format" in names:
+        inherited.setdefault("time_format", written_as)
     return ReadOptions(
         **inherited,
         **given,
-        split="random",  # so that no time is parsed
+        split=None if domain.timeline else "random",  # with which no time is parsed
         earlier=earlier,
         is_update=True,
         inherited=frozenset(inherited),
@@ -220,9 +221,12 @@ def _read(source: Any, options: ReadOptions) -> _Batch:
     # The run's first ratings may come in a batch, and then they set the scale.
     scale = Decisions(zero_is_dislike=events.protocol["reading"].get("zero_is_dislike"))
     protocol = {"reading": options.earlier.completed_by(scale).to_json()}
+    new = NewEvents(graph, *ids, events.rejected, protocol)
+    if events.times is not None:
+        rows = events.users, events.items, events.times, events.weights
+        new = dataclasses.replace(new, rows=rows)
     is_told = options.earlier.names or options.user_column
     is_by_place = not is_told and events.protocol["columns"].get("user") == "column 1"
-    new = NewEvents(graph, *ids, events.rejected, protocol)
     return _Batch(new, dropped, events.occasions, is_by_place)
 
 

@@ -3,15 +3,19 @@
 import dataclasses
 
 from disen_ops.common.climbing import Candidates, Settings, climb
+from disen_ops.data.timeline import HALF_LIVES
+from disen_ops.evaluation.fitting import CANDIDATES, fitted_weights
 from disen_ops.evaluation.protocols import Judge, some_users
 from disen_ops.evaluation.statistics import FEWEST_USERS
+from disen_ops.graph import Graph
 from disen_ops.graph.sparse import Sparse
 from disen_ops.graph.terms import Walk
 from disen_ops.scoring.neighbours import Walks, neighbour_count
 from disen_ops.scoring.scorers import Scorers
+from disen_ops.scoring.timed import USUAL_WEIGHTS, TimedScorers
 from disen_ops.scoring.walk import WalkConfig
 
-USUAL_WEIGHTS = {"walk_weight": 9.0, "popularity_weight": 0.15, "sharpness": 1.5, "likeness": 4.0}
+USUAL_SETTINGS = {"walk_weight": 9.0, "popularity_weight": 0.15, "sharpness": 1.5, "likeness": 4.0}
 _WITHIN: Candidates = {
     "popularity_power": (0.0, 0.125, 0.25, 0.375, 0.5, 0.75),
     "history_power": (0.25, 0.5, 0.75, 1.0),
@@ -28,25 +32,50 @@ _FOCUS: Candidates = {
     "likeness": (0.0, 2.0, 4.0, 8.0, 14.0),
 }
 _MOST_PAIRS, _USERS = 5 * 10**7, (4096, 8192)
+_FITTED_USERS, _TIMED_SHARPNESS = 2048, 2.0
 
 
 def choose_blend(judge: Judge, scorers: Scorers) -> None:
     """Fills in the scorers' settings and neighbours. With too few users to tell, the usual ones."""
-    problem, valid, chosen = judge.problem, judge.held_out("valid"), scorers.chosen
-    most = min(max(_MOST_PAIRS // valid.shape[1], _USERS[0]), _USERS[1])
-    sample = some_users(valid, most, judge.seed)
-    users, walks = sample.degrees().nonzero()[:, 0], Walks(problem, neighbour_count(problem))
-    smoothing, searched = (4.0, _ACROSS) if problem.is_cold else (0.0, _WITHIN)
-    usual = WalkConfig(0.5, 0.5, 0.25, smoothing, smoothing)
-    chosen |= {"walk": dataclasses.asdict(usual), "neighbours": walks.k, **USUAL_WEIGHTS}
-    if len(users) < FEWEST_USERS:
+    problem, valid = judge.problem, judge.held_out("valid")
+    if not problem.repeats:  # which keep the walk that has been chosen without them
+        smoothing = 4.0 if problem.is_cold else 0.0
+        walk = dataclasses.asdict(WalkConfig(0.5, 0.5, 0.25, smoothing, smoothing))
+        scorers.chosen.update(walk=walk, neighbours=neighbour_count(problem), **USUAL_SETTINGS)
+    if isinstance(scorers, TimedScorers):
+        _fit(judge, scorers, some_users(valid, _FITTED_USERS, judge.seed))
+    elif valid.degrees().count_nonzero() >= FEWEST_USERS:
+        most = min(max(_MOST_PAIRS // valid.shape[1], _USERS[0]), _USERS[1])
+        _search(judge, scorers, some_users(valid, most, judge.seed))
+
+
+def _fit(judge: Judge, scorers: TimedScorers, sample: Graph) -> None:
+    chosen = scorers.chosen
+    if not scorers.problem.repeats:
+        chosen.update(sharpness=_TIMED_SHARPNESS, weights=USUAL_WEIGHTS)
+    if sample.degrees().count_nonzero() < FEWEST_USERS:
+        return
+    chosen["weights"] = fitted_weights(scorers, judge.all_items(sample, "valid", [CANDIDATES]))
+    if not scorers.timeline.is_by_date:  # then validation cannot tell how fast things fade
         return
     rate = judge.rating(sample)
+    baseline = "buy_again" if scorers.problem.repeats else "recent_popularity"
+
+    def rated(half_life: float) -> float:
+        chosen[f"{baseline}_half_life"] = half_life
+        return rate(scorers.build(baseline))
+
+    chosen[f"{baseline}_half_life"] = max(HALF_LIVES[:-1], key=rated)
+
+
+def _search(judge: Judge, scorers: Scorers, sample: Graph) -> None:
+    problem, chosen, rate = judge.problem, scorers.chosen, judge.rating(sample)
+    users, walks = sample.degrees().nonzero()[:, 0], Walks(problem, chosen["neighbours"])
 
     def alone(settings: Settings) -> float:
         return rate(scorers.walk_alone(Walk(*walks.of_users(WalkConfig(**settings), users))))
 
-    chosen["walk"] = climb(chosen["walk"], [searched], alone)
+    chosen["walk"] = climb(chosen["walk"], [_ACROSS if problem.is_cold else _WITHIN], alone)
     scorers.neighbours = walks.neighbours(WalkConfig(**chosen["walk"]))
     focus, histories = scorers.focus(), Sparse.pattern(walks.histories)
     model = scorers.standardised(scorers.tables.factors()[0])
@@ -56,5 +85,5 @@ def choose_blend(judge: Judge, scorers: Scorers) -> None:
         return rate(scorers.blend(model, walk, each["popularity_weight"]))
 
     heard = _MIX | {"walk_weight": _MIX["walk_weight"][2:]}  # a silent walk cannot be focused
-    chosen |= climb(USUAL_WEIGHTS, [heard, _FOCUS, _MIX], blended)
+    chosen.update(climb(USUAL_SETTINGS, [heard, _FOCUS, _MIX], blended))
     scorers.focused = focus(chosen["sharpness"], chosen["likeness"])

@@ -1,31 +1,21 @@
 """The model beside the baselines. Validation alone chooses their settings, and what to serve."""
 
-import dataclasses
 from typing import Any
 
-from disen_ops.data.problem import Problem
-from disen_ops.data.split import union
 from disen_ops.evaluation.blending import choose_blend
-from disen_ops.evaluation.protocols import Judge, by_domain, judge_of, some_users
+from disen_ops.evaluation.protocols import Judge, by_domain, judge_of
 from disen_ops.evaluation.statistics import FEWEST_USERS
 from disen_ops.scoring.scorers import PERSONAL, Scorers
+from disen_ops.scoring.timed import USUAL_REPEAT_WEIGHTS, TimedScorers
 
 Scored = dict[str, tuple[dict[str, float], dict[str, Any]]]
 """For each scorer: its metrics on one part of one problem, and their intervals."""
+_COMMON = 0.02  # of what known users had next
 
 
-def judge_for(problem: Problem, seed: int, chosen: dict[str, Any]) -> Judge:
-    """The judge of a problem's figures: of the same sample of users each time, if of a sample."""
-    if most := chosen.get("judged_users"):
-        split = problem.split
-        users = some_users(union(split.valid, split.test), most, seed).degrees() > 0
-        valid, test = (
-            part.filtered(users.repeat_interleave(part.degrees()))
-            for part in (split.valid, split.test)
-        )
-        split = dataclasses.replace(split, valid=valid, test=test)
-        problem = dataclasses.replace(problem, split=split)
-    return judge_of(problem, seed)
+def judge_for(scorers: Scorers, seed: int) -> Judge:
+    """The judge of the reported figures: of the same sample of users each time, if of a sample."""
+    return judge_of(scorers.problem, seed, scorers.chosen.get("judged_users", 0))
 
 
 def _scored(judge: Judge, scorers: Scorers, part: str, *, baselines: bool) -> Scored:
@@ -43,9 +33,9 @@ def validated(scorers: Scorers, seed: int, *, baselines: bool) -> Scored:
         chosen["judged_users"] = most
     if baselines:
         choose_blend(whole, scorers)
-    if not problem.split.valid.num_edges:
+    if not whole.held_out("valid").num_edges:
         return {}
-    judge = judge_for(problem, seed, chosen)
+    judge = judge_for(scorers, seed)
     figures = _scored(judge, scorers, "valid", baselines=baselines)
     if baselines and chosen["valid_users"] < FEWEST_USERS:
         chosen["serves"] = "blend"
@@ -54,14 +44,25 @@ def validated(scorers: Scorers, seed: int, *, baselines: bool) -> Scored:
     return figures
 
 
+def for_repeats(scorers: Scorers) -> Scorers | None:
+    """The scorers for lists with a user's own items, if repeats are common enough to compare."""
+    if not isinstance(scorers, TimedScorers) or scorers.problem.is_cold or not scorers.has_walk:
+        return None
+    chosen = scorers.chosen["repeats"] = {"serves": "blend", "weights": USUAL_REPEAT_WEIGHTS}
+    again = scorers.with_repeats()
+    new, whole = (each.problem.judged("valid").num_edges for each in (scorers, again))
+    chosen["share"] = share = 1 - new / whole if whole else 0.0
+    return again if share >= _COMMON else None
+
+
 def tested(scorers: Scorers, seed: int, *, baselines: bool) -> Scored:
-    judge = judge_for(scorers.problem, seed, scorers.chosen)
+    judge = judge_for(scorers, seed)
     return _scored(judge, scorers, "test", baselines=baselines)
 
 
-def gathered(selection: list[dict[str, Any]], parts: dict[str, list[Scored]]) -> dict[str, Any]:
+def gathered(domains: list[str], parts: dict[str, list[Scored]]) -> dict[str, Any]:
     """The figures of metrics.json, from each part's for each problem."""
-    domains, sections = [chosen["domain"] for chosen in selection], dict[str, Any]()
+    sections = dict[str, Any]()
     for part, results in parts.items():
         for name in results[0]:
             section = sections.setdefault(name, {})
@@ -69,12 +70,14 @@ def gathered(selection: list[dict[str, Any]], parts: dict[str, list[Scored]]) ->
             if part == "test":
                 section["test_intervals"] = by_domain(domains, [each[name][1] for each in results])
     own, blend = sections.pop("model", {}), sections.pop("blend", None)
-    return {
-        **own,
-        "baselines": sections,
-        **({"blend": blend} if blend else {}),
-        "selection": selection,
-    }
+    return {**own, "baselines": sections, **({"blend": blend} if blend else {})}
+
+
+def with_repeats(metrics: dict[str, Any]) -> dict[str, Any] | None:
+    """metrics.json as it is for lists with a user's own items, if those were compared."""
+    if "repeats" not in metrics:
+        return None
+    return dict(metrics["repeats"], selection=[c | c["repeats"] for c in metrics["selection"]])
 
 
 def section_of(metrics: dict[str, Any], name: str) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from disen_ops.data.problem import Problem
+from disen_ops.data.split import of_users, union
 from disen_ops.evaluation.ranking import AllItemRanking
 from disen_ops.evaluation.sampled import KEPT_ROWS, SampledRanking
 from disen_ops.evaluation.statistics import intervals, means
@@ -26,13 +27,16 @@ _FEW_LISTS = 5
 
 
 class Judge:
-    """Within one domain: all items are ranked, and Recall@20 decides."""
+    """Within one domain: all items are ranked, and Recall@20 decides.
+
+    With `most_users`, it judges a seeded sample of that many.
+    """
 
     cutoffs: Sequence[int] = (20, 40)
     headline = "recall@20"
 
-    def __init__(self, problem: Problem, seed: int) -> None:
-        self.problem, self.seed = problem, seed
+    def __init__(self, problem: Problem, seed: int, most_users: int = 0) -> None:
+        self.problem, self.seed, self.most_users = problem, seed, most_users
         self._rankings: dict[tuple[Any, ...], Ranking] = {}
         self._plain_rows: dict[str, Tensor] = {}  # by part, the held-out rows that have no twin
 
@@ -44,12 +48,17 @@ class Judge:
         return f"ndcg@{self.cutoffs[0]}" if is_small else self.headline
 
     def held_out(self, part: str) -> Graph:
-        return self.problem.split.part(part)
+        held_out = self.problem.judged(part)
+        if not self.most_users:
+            return held_out
+        return of_users(held_out, some_users(self._all(), self.most_users, self.seed).degrees() > 0)
+
+    def _all(self) -> Graph:
+        return union(self.problem.judged("valid"), self.problem.judged("test"))
 
     def sample_size(self) -> int:
         """How many users to judge; 0 for all."""
-        split = self.problem.split
-        users = int((split.valid.degrees() + split.test.degrees()).count_nonzero())
+        users = int(self._all().degrees().count_nonzero())
         most = self._most_users(users)
         return most if most < users else 0
 
@@ -58,7 +67,7 @@ class Judge:
 
     def rating(self, held_out: Graph) -> Callable[[Scorer], float]:
         """For a search: the sum of several metrics, which is steadier than one."""
-        ranking = self._all_items(held_out, "valid", self.cutoffs)
+        ranking = self.all_items(held_out, "valid", self.cutoffs)
         return lambda scorer: sum(each.sum().item() for each in ranking(scorer).values())
 
     def ranking(self, part: str, cutoffs: Sequence[int] | None = None) -> Ranking:
@@ -68,10 +77,10 @@ class Judge:
         return self._rankings[key]
 
     def ranking_of(self, held_out: Graph, part: str, cutoffs: Sequence[int]) -> Ranking:
-        return self._all_items(held_out, part, cutoffs)
+        return self.all_items(held_out, part, cutoffs)
 
-    def _all_items(self, held_out: Graph, part: str, cutoffs: Sequence[int]) -> AllItemRanking:
-        device, masked = self.problem.device, self.problem.split.masked(part)
+    def all_items(self, held_out: Graph, part: str, cutoffs: Sequence[int]) -> AllItemRanking:
+        device, masked = self.problem.device, self.problem.masked(part)
         return AllItemRanking(held_out.to(device), masked.to(device), cutoffs)
 
     def __call__(
@@ -97,14 +106,14 @@ class ColdJudge(Judge):
 
     def _most_users(self, users: int) -> int:
         """Each row has negatives of its own, which should be drawn only once."""
-        rows = max(self.problem.split.valid.num_edges, self.problem.split.test.num_edges, 1)
+        rows = max(1, *(self.problem.judged(part).num_edges for part in ("valid", "test")))
         most = max(_ENOUGH_COLD_USERS, int(0.9 * KEPT_ROWS * users / rows))
         return min(most, super()._most_users(users))
 
     def rating(self, held_out: Graph) -> Callable[[Scorer], float]:
         """The first ten among 1,000 are the first hundredth of all items, without the luck."""
         cutoffs = [min(max(10, held_out.shape[1] // share), 1000) for share in (100, 50)]
-        ranking = self._all_items(held_out, "valid", cutoffs)
+        ranking = self.all_items(held_out, "valid", cutoffs)
         rows = ranking.held_out.degrees()[ranking.users]
         return lambda scorer: sum((each * rows).sum().item() for each in ranking(scorer).values())
 
@@ -114,7 +123,7 @@ class ColdJudge(Judge):
     def _views(self, ranking: Ranking, scorer: Scorer, part: str) -> list[View]:
         problem = self.problem
         held_out, sampled = self.held_out(part), ranking(scorer)
-        whole = self._all_items(held_out, part, ranking.cutoffs)
+        whole = self.all_items(held_out, part, ranking.cutoffs)
         views = [
             (sampled, ranking.users),
             ({f"all_items_{name}": value for name, value in whole(scorer).items()}, whole.users),
@@ -128,13 +137,13 @@ class ColdJudge(Judge):
         return views
 
 
-def judge_of(problem: Problem, seed: int) -> Judge:
-    return (ColdJudge if problem.is_cold else Judge)(problem, seed)
+def judge_of(problem: Problem, seed: int, most_users: int = 0) -> Judge:
+    return (ColdJudge if problem.is_cold else Judge)(problem, seed, most_users)
 
 
 def held_out_parts(problems: Sequence[Problem]) -> list[str]:
     """Those of "test" and "valid" that every problem has."""
-    return [p for p in ("test", "valid") if all(each.split.part(p).num_edges for each in problems)]
+    return [p for p in ("test", "valid") if all(each.judged(p).num_edges for each in problems)]
 
 
 def by_domain(names: Sequence[str], values: Sequence[Any]) -> Any:

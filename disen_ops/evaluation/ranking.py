@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from disen_ops.graph import Graph
@@ -14,14 +15,26 @@ def discounts(places: Tensor) -> Tensor:
     return 1 / torch.log2(places.double() + 2)
 
 
+def edge_places(graph: Graph, rows: Tensor, cols: Tensor) -> Tensor:
+    """The place of each pair among a graph's edges, or -1."""
+    own_rows, own_cols = graph.edges()
+    keys, asked = own_rows * graph.shape[1] + own_cols, rows * graph.shape[1] + cols
+    places = torch.searchsorted(keys, asked)
+    keys = F.pad(keys, (0, 1), value=-1)  # for those past the last
+    return places.masked_fill_((keys[places] != asked) | (cols >= graph.shape[1]), -1)
+
+
 class AllItemRanking:
-    """Ranks all items but those `masked`, for each user who has a `held_out` item."""
+    """Ranks all items but those `masked`, for each user who has a `held_out` item.
+
+    `held_out` may have more columns than `masked`: items that are too new to be listed.
+    """
 
     def __init__(self, held_out: Graph, masked: Graph, cutoffs: Sequence[int] = (20, 40)) -> None:
         self.cutoffs, self.held_out, self.masked = cutoffs, held_out, masked
         self.users = held_out.degrees().nonzero()[:, 0]
         # Ties go to the lower id, and low ids are often popular: so ids are shuffled.
-        order = torch.randperm(held_out.shape[1], generator=torch.Generator().manual_seed(0))
+        order = torch.randperm(masked.shape[1], generator=torch.Generator().manual_seed(0))
         self.order = order.to(masked.device)
         self.places = self.order.argsort()
         self.blocks = in_blocks(self.users, masked.degrees()[self.users])
@@ -43,12 +56,7 @@ class AllItemRanking:
         return self.order[ids].masked_fill_(ids < 0, -1)
 
     def hits(self, ranked: Tensor) -> Tensor:
-        rows, cols = self.held_out.edges()
-        keys = rows * len(self.order) + cols
-        asked = self.users[:, None] * len(self.order) + ranked
-        return (keys[torch.searchsorted(keys, asked).clamp_(max=len(keys) - 1)] == asked) & (
-            ranked >= 0
-        )
+        return (edge_places(self.held_out, self.users[:, None], ranked) >= 0) & (ranked >= 0)
 
     def __call__(self, scorer: Scorer) -> dict[str, Tensor]:
         """Each metric, for each of `self.users`."""

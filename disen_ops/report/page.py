@@ -28,7 +28,7 @@ def render(run: Recommender, titles: Mapping[str, str] | None = None) -> str:
     whose = [f"{p.name}, for users known from {p.source.name}" for p in problems]
     for problem, heading, quality in zip(problems, whose, qualities, strict=True):
         body += [tag("h2", heading) * problem.is_cold, *quality.verdict()]
-    body += _learned(run)
+    body += [*_learned(run), *_drift(run)]
     for side, (problem, quality) in enumerate(zip(problems, qualities, strict=True)):
         body.append(tag("h2", "A closer look" + f": {problem.name}" * problem.is_cold))
         body += [*quality.groups(), *lists.coverage(run, side), *lists.samples(run, side, titles)]
@@ -64,6 +64,24 @@ def _learned(run: Recommender) -> Iterator[str]:
             + f", through {count:,} update{'s' * (count > 1)}" * (count > 0)
             + ". The coverage and the sample lists below are what it serves now.",
         )
+
+
+def _drift(run: Recommender) -> Iterator[str]:
+    updates = run.metrics.get("learned", {}).get("updates", [])
+    rows = [
+        [number, f["domain"], f.get("until", ""), f"{f['users']:,}", f"{f['recall@20']:.4f}"]
+        for number, update in enumerate(updates, 1)
+        for f in update.get("before", ())
+        if f["users"]
+    ]
+    if rows:
+        yield tag("h2", "How the lists have done since")
+        yield tag(
+            "p",
+            "Each update first scored the lists that were being served, on the items that known"
+            " users had for the first time in its events. A steady fall calls for a new training.",
+        )
+        yield table(["update", "data", "events until", "known users", "recall@20"], rows)
 
 
 def _data(run: Recommender) -> Iterator[str]:

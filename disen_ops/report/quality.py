@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from disen_ops.evaluation.comparison import section_of, tabulated
+from disen_ops.data.timeline import OVERSTATES
+from disen_ops.evaluation.comparison import section_of, tabulated, with_repeats
 from disen_ops.evaluation.ranking import AllItemRanking
 from disen_ops.evaluation.statistics import FEWEST_USERS, intervals
 from disen_ops.report import charts
@@ -24,6 +25,8 @@ _SCORERS = {
     ),
     "popularity": ("popular items", "the same list for everyone"),
     "overlap_popularity": ("items popular in both", "one list, from the users of both domains"),
+    "recent_popularity": ("recently popular items", "one list for everyone, of what is had now"),
+    "buy_again": ("buy again", "each user's own items, by how often and how lately it had them"),
 }
 _CRITERIA = {
     "recall@20": "its top 20 held {} of a user's hidden items, on average",
@@ -86,13 +89,32 @@ class Quality:
             yield row_of(
                 charts.spans(spans, self.criterion, "With 95% intervals. Higher is better.")
             )
+        if any(each.domain.protocol.get("overstates") for each in self.run.problems):
+            yield tag("p", f"Note that {OVERSTATES}.")
+        elif self.scorers.problem.domain.timeline:
+            yield tag("p", "The hidden items are those that the users had next, after a date.")
+        yield self._table(self.figures, self.serves)
+        yield tag("small", _GLOSSARY[self.criterion])
+        yield from self._repeats()
+
+    def _table(self, figures: dict[str, dict[str, float]], served: str) -> str:
         labels = {"model": f"the model ({self.run.name})"}
         rows = (
             [labels.get(n, plain_name(n)), *(f"{value:.4f}" for value in row.values())]
-            for n, row in self.figures.items()
+            for n, row in figures.items()
         )
-        yield table([self.part, *self.figures["model"]], rows, [*self.figures].index(self.serves))
-        yield tag("small", _GLOSSARY[self.criterion])
+        return table([self.part, *figures["model"]], rows, [*figures].index(served))
+
+    def _repeats(self) -> Iterator[str]:
+        if again := with_repeats(self.run.metrics):
+            chosen = again["selection"][0]
+            yield tag("h3", "With repeats")
+            yield tag(
+                "p",
+                f"{chosen['share']:.0%} of what known users had next, they had had before. These"
+                " are the figures for lists that may hold a user's own items.",
+            )
+            yield self._table(tabulated("model", again)[0][1], chosen["serves"])
 
     def _bounds(self, scorer: str) -> Any:
         """As metrics.json has them, if it does."""

@@ -1,6 +1,7 @@
 """Trains a plan to its end, saving each epoch, alone or as one of torchrun's ranks."""
 
 import contextlib
+import functools
 import gc
 import pickle
 import tempfile
@@ -13,9 +14,11 @@ import torch.distributed as dist
 
 from disen_ops import backends
 from disen_ops.common.errors import Option, RunError
+from disen_ops.data.problem import Data
 from disen_ops.runs.run_folder import (
     CHECKPOINT,
     RunFolder,
+    read_data,
     read_description,
     read_tensors,
 )
@@ -57,7 +60,8 @@ class Job:
         origin, stored = runs[0] if runs and resume else None, {}
         if origin:
             stored = origin.read(read_description)
-        self.plan = plan = planned(request, {} if overwrite else stored)
+        stored_data = functools.partial(origin.read, _split_data) if origin else None
+        self.plan = plan = planned(request, {} if overwrite else stored, stored_data)
         if stored and (why := difference(stored, plan)):
             if not overwrite:
                 raise RunError(f"cannot resume: {why}")
@@ -163,6 +167,10 @@ class Job:
             self.folder.commit()
             if self.folder is not self.out:
                 self.out.adopt_successor()
+
+
+def _split_data(run: Snapshot) -> Data:
+    return read_data(run, "data").built()
 
 
 def _require_extension(successor: RunFolder, run: Snapshot, plan: Plan) -> None:

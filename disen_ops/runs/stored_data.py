@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -11,8 +11,12 @@ from torch import Tensor
 from disen_ops.data.pairs import Pairs
 from disen_ops.data.problem import Data, domains_of
 from disen_ops.data.split import PARTS, CrossSplit, Split
+from disen_ops.data.timeline import Timeline
 from disen_ops.graph import Graph
 from disen_ops.runs.store import reading
+
+_EVENT_COLUMNS = "users", "items", "times", "weights", "parts"
+_CLOCK = "now", "window", "is_by_date"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +44,10 @@ class StoredData:
                 # Two domains may hold the same tensors, which safetensors refuses to save.
                 tensors[f"{side}/rejected/users"] = domain.rejected.users.clone()
                 tensors[f"{side}/rejected/items"] = domain.rejected.items.clone()
+            if domain.timeline:
+                columns = {n: t for n, t in vars(domain.timeline).items() if n in _EVENT_COLUMNS}
+                tensors |= {f"{side}/timeline/{n}": t for n, t in columns.items() if t is not None}
+                fields["timeline"] = {name: getattr(domain.timeline, name) for name in _CLOCK}
             listed.append(fields)
         return cls(json.dumps(listed) + "\n", tensors)
 
@@ -56,6 +64,9 @@ class StoredData:
                 if "rejected" in fields:
                     pairs = {n: tensors[f"{side}/rejected/{n}"] for n in ("users", "items")}
                     fields["rejected"] = Pairs(**fields["rejected"], **pairs)
+                if "timeline" in fields:
+                    columns: Any = {n: tensors.get(f"{side}/timeline/{n}") for n in _EVENT_COLUMNS}
+                    fields["timeline"] = Timeline(**fields["timeline"], **columns, shape=shape)
                 domains.append(Split(**fields))
             first, *others = domains
             return CrossSplit((first, others[0]), tensors["shared"]) if others else first

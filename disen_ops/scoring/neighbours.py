@@ -7,7 +7,7 @@ import itertools
 import torch
 from torch import Tensor
 
-from disen_ops.data.problem import Problem
+from disen_ops.data.problem import Problem, faded
 from disen_ops.graph import Graph
 from disen_ops.graph.csr import edge_rows
 from disen_ops.graph.sparse import Sparse
@@ -43,13 +43,20 @@ def _power(degrees: Tensor, power: float) -> Tensor:
 
 
 class Hop:
-    """From the items of one graph, through the users that it shares with another, to its items."""
+    """From the items of one graph, through the users that it shares with another, to its items.
 
-    def __init__(self, source: Graph, target: Graph) -> None:
+    If `weighted`, each of those last steps counts by its weight in the target.
+    """
+
+    def __init__(self, source: Graph, target: Graph, *, weighted: bool = False) -> None:
         if target is not source:  # only the users who are in both lead anywhere
             bridge = target.degrees().nonzero()[:, 0]
             source, target = source.select(bridge), target.select(bridge)
-        self.source, self.target = source, target
+        self.source = source
+        self.target = Sparse.weighted(target) if weighted else Sparse.pattern(target)
+        self.popularity = target.T.degrees()
+        if weighted:
+            self.popularity = target.T @ target.weight.new_ones(target.shape[0])
         # A user costs the product of its degrees, and the busiest say the least of any one pair.
         # So they are left out where the time would otherwise outgrow the edges, as with crawlers.
         self.terms = source.degrees() * target.degrees()
@@ -65,11 +72,11 @@ class Hop:
         by_item = _power(self.source.T.degrees(), config.history_power)
         return sparse_topk(
             Sparse.pattern(self.source.T),
-            Sparse.pattern(self.target),
+            self.target,
             k,
             rows=by_item if rows is None else by_item * rows,
             inner=_power(self.terms, config.user_power / 2) * self.is_followed,
-            columns=_power(self.target.T.degrees(), config.popularity_power),
+            columns=_power(self.popularity, config.popularity_power),
             skip_diagonal=skip_own,
         )
 
@@ -79,10 +86,14 @@ class Walks:
 
     def __init__(self, problem: Problem, k: int) -> None:
         self.problem, self.k = problem, k
-        self.histories = target = problem.source.train.to(problem.device)
+        self.histories = problem.source.train.to(problem.device)
         if problem.is_cold:
-            target = problem.split.train.to(problem.device)
-        self.hop = Hop(self.histories, target)
+            self.hop = Hop(self.histories, problem.split.train.to(problem.device))
+        elif problem.source.timeline:  # else items that no longer sell would fill the few places
+            fresh = faded(problem.source.train.binary(), problem.source).to(problem.device)
+            self.hop = Hop(fresh, fresh, weighted=True)
+        else:
+            self.hop = Hop(self.histories, self.histories)
 
     @functools.cached_property
     def _round_trips(self) -> list[Sparse]:

@@ -1,8 +1,11 @@
 """Whatever can score a problem's users: the model, the item walk, their blend, popularity."""
 
+import collections
+import copy
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import MutableMapping, Sequence
+from typing import Any, Self
 
 from torch import Tensor
 
@@ -23,6 +26,10 @@ PERSONAL = "model", "blend", "walk"
 _TIE_BREAK = 1e-12  # where no walk ends, popular items come first
 
 
+def one_row(items: Sequence[int], count: int) -> Graph:
+    return Graph.from_edges([0] * len(items), items, (1, count)).binary()
+
+
 class Scorers:
     """A problem's scorers by name, each built on first use.
 
@@ -31,9 +38,6 @@ class Scorers:
         stored: the neighbours, if they are at hand.
     """
 
-    impersonal: tuple[str, ...] = ("popularity",)
-    """Those that give everyone the same list. The last is for users with no history."""
-
     def __init__(
         self,
         problem: Problem,
@@ -41,7 +45,8 @@ class Scorers:
         chosen: dict[str, Any],
         stored: Neighbours | None = None,
     ) -> None:
-        self.problem, self.tables, self.chosen = problem, tables, chosen
+        self.problem, self.tables = problem, tables
+        self.chosen: MutableMapping[str, Any] = chosen
         self.table = ItemTable(tables.items)
         self._built: dict[str, Mixture] = {}
         if stored:
@@ -52,14 +57,39 @@ class Scorers:
         return "walk" in self.chosen
 
     @property
+    def impersonal(self) -> tuple[str, ...]:
+        """Those that give everyone the same list. The last is for users with no history."""
+        return ("popularity",)
+
+    @property
     def names(self) -> list[str]:
         return ["model", *self.impersonal, *["walk", "blend"] * self.has_walk]
 
+    def with_repeats(self) -> Self:
+        """The same for lists that may hold a user's own items, with any choices made for those."""
+        if self.has_walk:
+            _ = self.focused  # so that both have the same
+        other = copy.copy(self)
+        other.problem, other._built = dataclasses.replace(self.problem, repeats=True), {}
+        other.chosen = collections.ChainMap(self.chosen.get("repeats", {}), self.chosen)
+        return other
+
+    @property
+    def histories(self) -> Graph:
+        return self.problem.source.train
+
     def __getitem__(self, name: str) -> Mixture:
         if name not in self._built:
-            users = self.tables.factors()[0]
-            self._built[name] = self._scorer(name, users, self.problem.source.train)
+            self._built[name] = self.build(name)
         return self._built[name]
+
+    def build(self, name: str) -> Mixture:
+        """Anew, from the present choices."""
+        return self._scorer(name, self.tables.factors()[0], self.histories)
+
+    def for_basket(self, name: str, items: Sequence[int]) -> Mixture:
+        """For someone who has had these of the source's items, in this order."""
+        return self.for_new(name, one_row(items, len(self.problem.source.item_ids)))
 
     def for_new(self, name: str, histories: Graph) -> Mixture:
         """For the users of these [n, source items] histories, with no retraining."""
@@ -106,9 +136,12 @@ class Scorers:
         counts = self.problem.source.train.T.degrees().to(self.problem.device)
         return self.sources * counts.float().rsqrt().nan_to_num(posinf=0)[:, None]
 
+    def _starts(self, histories: Graph) -> Sparse:
+        return Sparse.pattern(histories)
+
     def walk_from(self, histories: Graph, name: str) -> Walk:
         """As "walk" or "blend" takes it."""
-        starts = Sparse.pattern(histories).to(self.problem.device)
+        starts = self._starts(histories).to(self.problem.device)
         if name == "walk":
             return Walk(starts, self.neighbours)
         return Walk(starts, self.focused, self.chosen["walk_weight"])
@@ -127,16 +160,16 @@ class Scorers:
 class ColdScorers(Scorers):
     """For users whose histories are in another domain."""
 
-    impersonal = "popularity", "overlap_popularity"
+    @property
+    def impersonal(self) -> tuple[str, ...]:
+        return "popularity", "overlap_popularity"
+
+    def within(self) -> tuple[str, Mixture]:
+        """The scorer for the domain's own users, with its name."""
+        return "model", Mixture.of_model(self.tables.users, self.table)
 
     @property
     def sources(self) -> Tensor:
         """An item stands for the mean of its users, decoded."""
         known = self.problem.source.train.to(self.problem.device)
         return propagate(known.T.normalized("row"), self.tables.factors()[0])
-
-
-def scorers_of(
-    problem: Problem, tables: Embeddings, chosen: dict[str, Any], stored: Neighbours | None = None
-) -> Scorers:
-    return (ColdScorers if problem.is_cold else Scorers)(problem, tables, chosen, stored)

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from disen_ops.data.pairs import extended
+from disen_ops.data.problem import Problem
 from disen_ops.data.split import Split, union
 from disen_ops.graph import Graph
 from disen_ops.graph.terms import ItemTable
 from disen_ops.reference import unit
 from disen_ops.scoring.mixture import Mixture
-from disen_ops.scoring.scorers import PERSONAL, Scorers
+from disen_ops.scoring.scorers import PERSONAL, ColdScorers, Scorers, one_row
 from disen_ops.serving.results import Recommendations
 
 
@@ -26,9 +27,9 @@ def numbers_of(ids: Sequence[str]) -> dict[str, int]:
 class Audience:
     """The users of a split, by id, with the items that they must not be offered."""
 
-    def __init__(self, split: Split, trained: Graph, device: torch.device) -> None:
-        self.device = device
-        self.split, self.has_history = split, (trained.degrees() > 0).numpy().tobytes()
+    def __init__(self, split: Split, trained: Graph, problem: Problem) -> None:
+        self.split, self.problem = split, problem
+        self.has_history = (trained.degrees() > 0).numpy().tobytes()
 
     @functools.cached_property
     def numbers(self) -> dict[str, int]:
@@ -42,18 +43,20 @@ class Audience:
 
     @functools.cached_property
     def seen(self) -> Graph:
-        """Each user's items in any part, and those that it rejected."""
-        split = self.split
+        """What each user rejected; and, unless repeats are wanted, its items in any part."""
+        split, shape = self.split, (len(self.rows), len(self.split.item_ids))
+        if self.problem.repeats:
+            return split.rejected.among(list(self.rows), split.item_ids)
         seen = split.seen() if split.valid.num_edges or split.test.num_edges else split.train
         if not split.rejected:
             return seen
         rejected = split.rejected.among(list(self.rows), split.item_ids)
-        return union(Graph.from_edges(*seen.edges(), rejected.shape), rejected)
+        return union(Graph.from_edges(*seen.edges(), shape), rejected)
 
     @functools.cached_property
     def excluded(self) -> Graph:
         """`seen`, where the ranking happens."""
-        return self.seen.to(self.device)
+        return self.seen.to(self.problem.device)
 
     def knows(self, user: str) -> bool:
         """Whether the user has interactions that were trained on."""
@@ -79,7 +82,7 @@ class Catalogue:
     @functools.cached_property
     def own(self) -> Audience:
         """The users of this domain."""
-        return Audience(self.problem.domain, self.problem.domain.train, self.problem.device)
+        return Audience(self.problem.domain, self.problem.domain.train, self.problem)
 
     @functools.cached_property
     def audience(self) -> Audience:
@@ -137,19 +140,15 @@ class Catalogue:
             waiting = [row for row in waiting if not sources[row]]
         return Recommendations(self.problem.name, users, sources, ids, items, scores, already_had)
 
-    def _history(self, items: list[int]) -> Graph:
-        """One row of the source's items."""
-        return Graph.from_edges([0] * len(items), items, (1, len(self.problem.source.item_ids)))
-
     def _listed(
         self, who: str, name: str, scorer: Mixture, k: int, allowed: Tensor | None, seen: list[int]
     ) -> Recommendations:
         ids = self.problem.domain.item_ids
         scorer = scorer if allowed is None else scorer.restricted(allowed)
-        skipped = Graph.from_edges([0] * len(seen), seen, (1, len(ids))).to(self.problem.device)
+        skipped = one_row(seen, len(ids)).to(self.problem.device)
         found = scorer.best(torch.zeros(1, dtype=torch.int64), min(k, len(ids)), skipped)
         scores, items = (each.cpu().numpy() for each in found)
-        had = 0 if allowed is None else int(allowed[seen].sum())
+        had = 0 if allowed is None else int(allowed[skipped.cols.cpu()].sum())
         return Recommendations(
             self.problem.name, [who], [self.label(name)], ids, items, scores, had
         )
@@ -160,14 +159,14 @@ class Catalogue:
         """For someone who has these of the source's items."""
         name, offsets = self.pick(using), self.problem.source.train.t_offsets
         if (offsets[1:][items] > offsets[items]).any():
-            scorer = self.scorers.for_new(name, self._history(items))
+            scorer = self.scorers.for_basket(name, items)
         else:  # none of them was trained on
             name, scorer = "popularity", self._fallback
         return self._listed(who, name, scorer, k, allowed, self._own_among(items))
 
     def _own_among(self, sources: list[int]) -> list[int]:
-        """Those of some source items that are this catalogue's."""
-        return sources
+        """Those of a basket's items that must not be listed."""
+        return [] if self.problem.repeats else sources
 
     def relating(self, using: str | None) -> str:
         """The scorer for similar items. Popularity relates no two, so the blend answers for it."""
@@ -186,12 +185,13 @@ class Catalogue:
         """For an item of this domain."""
         name, scorers, table = self.relating(using), self.scorers, self._directions
         scorer = Mixture.of_model(table.vectors[item, None], table)
+        history = one_row([item], len(scorers.counts))
         if not scorers.counts[item]:
             name, scorer = "popularity", scorers["popularity"]
         elif name == "walk":
-            scorer = scorers.walk_alone(scorers.walk_from(self._history([item]), name))
+            scorer = scorers.walk_alone(scorers.walk_from(history, name))
         elif name == "blend":  # with no term for popularity, which says nothing of likeness
-            walk = scorers.walk_from(self._history([item]), name)
+            walk = scorers.walk_from(history, name)
             scale = table.inverse_spread(scorer.queries)
             scorer = dataclasses.replace(scorer, scale=scale, walk=walk)
         return self._listed(self.problem.domain.item_ids[item], name, scorer, k, allowed, [item])
@@ -200,15 +200,17 @@ class Catalogue:
 class ColdCatalogue(Catalogue):
     """For the users of another domain, and failing that for its own."""
 
+    scorers: ColdScorers
+
     @functools.cached_property
     def audience(self) -> Audience:
-        return Audience(self.problem.split, self.problem.source.train, self.problem.device)
+        return Audience(self.problem.split, self.problem.source.train, self.problem)
 
     def _routes(self, using: str | None) -> list[Route]:
         routes = super()._routes(using)
-        if using != "popularity":
-            within = Mixture.of_model(self.scorers.tables.users, self.scorers.table)
-            routes.insert(1, Route(self.model, within, self.own))
+        if using not in ("popularity", "recent_popularity"):
+            name, scorer = self.scorers.within()
+            routes.insert(1, Route(self.label(name), scorer, self.own))
         return routes
 
     def _own_among(self, sources: list[int]) -> list[int]:

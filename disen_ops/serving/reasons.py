@@ -17,9 +17,9 @@ def shares(scorers: Scorers, name: str, user: int, item: int) -> dict[int, float
     problem = scorers.problem
     had = problem.source.train.select(torch.tensor([user])).cols.long()
     parts = []
-    if name in ("model", "blend"):
-        parts.append(_of_model(scorers, user, had, item))
-    if name in ("walk", "blend"):
+    if name in ("model", "blend") and scorers[name].scale[user]:
+        parts.append(_of_model(scorers, name, user, had, item))
+    if name in ("walk", "blend") and scorers[name].walk:
         parts.append(_of_walk(scorers, name, user, had, item))
     is_other = (had != item) | problem.is_cold
     total = torch.zeros(len(had))
@@ -32,10 +32,10 @@ def _to_one(values: Tensor) -> Tensor:
     return values / values.sum().clamp(min=1e-30)
 
 
-def _of_model(scorers: Scorers, user: int, had: Tensor, item: int) -> Part:
+def _of_model(scorers: Scorers, name: str, user: int, had: Tensor, item: int) -> Part:
     centred = scorers.tables.items[item] - scorers.tables.items.mean(dim=0)
     query = scorers.tables.factors()[0][user, None]
-    lead = (query @ centred * scorers.table.inverse_spread(query)).item()
+    lead = (query @ centred * scorers[name].scale[user]).item()
     causes = scorers.stand_ins[had.to(centred.device)] @ centred
     return max(lead, 1e-6), causes.cpu().clamp(min=0)
 
@@ -48,4 +48,5 @@ def _of_walk(scorers: Scorers, name: str, user: int, had: Tensor, item: int) -> 
     only[item] = 1
     paths = sparse_topk(Sparse.picking(had.to(device), near.rows), near, 1, columns=only).to("cpu")
     causes = paths.values.new_zeros(len(had)).masked_scatter(paths.offsets.diff() > 0, paths.values)
-    return walk_scores(walk, torch.tensor([user], device=device))[0, item].item(), causes
+    one = torch.tensor([user], device=device)
+    return walk_scores(walk, one)[0, item].item(), causes * walk.histories.select(one).values.cpu()

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from disen_ops.common.errors import Notice, Option, RunError
 from disen_ops.data.ids import spelled
-from disen_ops.evaluation.comparison import section_of, tabulated
+from disen_ops.evaluation.comparison import judge_for, section_of, tabulated, with_repeats
 from disen_ops.evaluation.protocols import by_domain, held_out_parts
 from disen_ops.models import Model
 from disen_ops.runs import outputs, saving
@@ -34,6 +34,13 @@ class Recommender(Run):
     def catalogues(self) -> list[Catalogue]:
         return [catalogue_of(each, self.name) for each in self.scorers]
 
+    @functools.cached_property
+    def _catalogues_with_repeats(self) -> list[Catalogue]:
+        return [catalogue_of(each.with_repeats(), self.name) for each in self.scorers]
+
+    def catalogues_for(self, repeats: bool) -> list[Catalogue]:
+        return self._catalogues_with_repeats if repeats else self.catalogues
+
     def side(self, domain: str | None, user: str | None = None) -> int:
         """A domain's place: by its name; else where the user is cold; else the last."""
         sides = self.catalogues
@@ -46,35 +53,46 @@ class Recommender(Run):
         return len(sides) - 1
 
     def evaluate(
-        self, part: str = "test", *, cutoffs: Sequence[int] | None = None, using: str | None = None
+        self,
+        part: str = "test",
+        *,
+        cutoffs: Sequence[int] | None = None,
+        using: str | None = None,
+        repeats: bool = False,
     ) -> Figures:
         """The metrics on "test" or "valid"; for two domains, under each one's name.
 
         They are those of what `recommend` serves, or of `using`, from before it learned those rows.
-        The result is a dictionary, whose `scorer` attribute names that scorer.
+        The result is a dictionary, whose `scorer` attribute names that scorer. With `repeats`,
+        lists may hold a user's own items, and having one again counts.
         """
+        if repeats and not all(each.domain.timeline and not each.is_cold for each in self.problems):
+            raise ValueError("only one domain that was split by its times has repeats to judge by")
         if cutoffs and not 1 <= min(cutoffs) <= max(cutoffs) <= 10_000:
             raise ValueError(f"cut-offs must be from 1 to 10000, not {list(cutoffs)}")
         domains, found = [problem.name for problem in self.problems], []
-        for side, catalogue in enumerate(self.catalogues):
+        for side, catalogue in enumerate(self.catalogues_for(repeats)):
             name = catalogue.pick(using)
-            found.append(
-                Figures.of(catalogue.label(name), self._figures(side, name, part, cutoffs))
-            )
+            figures = self._figures(side, name, part, cutoffs, repeats)
+            found.append(Figures.of(catalogue.label(name), figures))
         names = dict.fromkeys(each.scorer for each in found)
         return Figures.of(" and ".join(names), by_domain(domains, found))
 
     def _figures(
-        self, side: int, name: str, part: str, cutoffs: Sequence[int] | None
+        self, side: int, name: str, part: str, cutoffs: Sequence[int] | None, repeats: bool
     ) -> dict[str, Any]:
         if part in self.metrics.get("learned", {}).get("before_test", ()):
-            if cutoffs:
-                raise ValueError(f"the run has learned its {part} part, so has no other cut-offs")
-            stored = section_of(self.metrics, name)[part]
+            metrics = with_repeats(self.metrics) if repeats else self.metrics
+            if cutoffs or not metrics or part not in section_of(metrics, name):
+                raise ValueError(f"the run has learned its {part} part, so has no other figures")
+            stored = section_of(metrics, name)[part]
             return dict(stored[self.problems[side].name] if self.problems[1:] else stored)
         if part not in held_out_parts([each.problem for each in self.measured]):
             raise ValueError(f"this run has no held-out part called {part!r}")
-        return self.judges[side](self.measured[side][name], part, cutoffs)[0]
+        scorers, judge = self.measured[side], self.judges[side]
+        if repeats:
+            judge = judge_for(scorers := scorers.with_repeats(), self.description["seed"])
+        return judge(scorers[name], part, cutoffs)[0]
 
     def _filter(
         self, items: Ids | None, exclude: Ids | None
@@ -107,6 +125,7 @@ class Recommender(Run):
         *,
         domain: str | None = None,
         using: str | None = None,
+        repeats: bool = False,
     ) -> Recommendations:
         """The best items that each user has not had or rated. With no users, for everyone.
 
@@ -117,9 +136,10 @@ class Recommender(Run):
             exclude: never list these.
             domain: whose items to recommend. By default, the one where each user is cold.
             using: "model", "walk", "blend" or "popularity". By default, what validated best.
+            repeats: let a user's own items be listed too. What it disliked never is.
         """
         _check_k(k)
-        sides, (masks, unknown) = self.catalogues, self._filter(items, exclude)
+        sides, (masks, unknown) = self.catalogues_for(repeats), self._filter(items, exclude)
         side = self.side(domain)
         asked = list(sides[side].problem.split.user_ids) if users is None else spelled(users)
         if sides[1:] and domain is None and users is not None and asked:
@@ -142,18 +162,20 @@ class Recommender(Run):
         exclude: Ids | None = None,
         domain: str | None = None,
         using: str | None = None,
+        repeats: bool = False,
     ) -> Recommendations:
         """For someone new, from a list of their items and with no retraining.
 
         With two domains, the items are from one and the result is from the other. With no known
-        items, the result is popular items. `among` is `recommend`'s `items`.
+        items, the result is popular items. `among` is `recommend`'s `items`. If the run's data has
+        times, give the items oldest first, since later ones count for more.
         """
         _check_k(k)
-        sides, (masks, unknown) = self.catalogues, self._filter(among, exclude)
-        asked, sources = list(dict.fromkeys(spelled(items))), [s.item_numbers for s in sides[::-1]]
+        sides, (masks, unknown) = self.catalogues_for(repeats), self._filter(among, exclude)
+        asked, sources = spelled(items), [s.item_numbers for s in sides[::-1]]
         found = [[numbers[item] for item in asked if item in numbers] for numbers in sources]
         side = self.side(domain)
-        if domain is None and len(found[0]) > len(found[side]):
+        if domain is None and len(set(found[0])) > len(set(found[side])):
             side = 0
         unknown = [item for item in asked if item not in sources[side]] + unknown
         return sides[side].for_basket("new", found[side], k, using, masks[side]).skipping(unknown)
@@ -314,7 +336,7 @@ class Recommender(Run):
         if isinstance(model := self.model_or_state, Model):  # it may have been edited
             selection, neighbours = self.metrics.get("selection"), self.neighbours
             self.scorers = all_scorers(self.learned, model, selection, self.device, neighbours)
-            for derived in ("measured", "catalogues"):
+            for derived in ("measured", "catalogues", "_catalogues_with_repeats"):
                 vars(self).pop(derived, None)
         with (folder := RunFolder(path)).locked():
             if self.path is None:  # an update that no folder holds yet

@@ -1,10 +1,14 @@
 """From a trained model to a run that serves: choose, read the test, then learn from everything."""
 
+import warnings
+
 import torch
 
+from disen_ops.common.errors import Notice
 from disen_ops.data import growing
 from disen_ops.data.problem import Data, domains_of
-from disen_ops.evaluation.comparison import gathered, tested, validated
+from disen_ops.data.timeline import OVERSTATES
+from disen_ops.evaluation.comparison import for_repeats, gathered, tested, validated
 from disen_ops.evaluation.protocols import held_out_parts
 from disen_ops.nn import GraphHolder
 from disen_ops.training.continuing import continued
@@ -30,17 +34,24 @@ def _learn_held_out(run: Run, parts: list[str], steps: int) -> None:
 def finish(run: Run, best_epoch: int, steps: int, *, compare: bool, refit: bool | None) -> None:
     """Validation makes every choice, and the test is read after them and before it is learned."""
     data, seed, held_out = run.data, run.description["seed"], held_out_parts(run.problems)
-    with torch.no_grad():
-        valid = [validated(each, seed, baselines=compare) for each in run.scorers]
     selection = [each.chosen for each in run.scorers]
-    run.metrics, parts = {"selection": selection}, {"valid": valid} if "valid" in held_out else {}
+    run.metrics = {"selection": selection}
+    with torch.no_grad():
+        parts = {"valid": [validated(each, seed, baselines=compare) for each in run.scorers]}
+        again = for_repeats(run.scorers[0])
+        repeats = {"valid": [validated(again, seed, baselines=True)]} if again else {}
 
     before_test = []
-    if refit is not False and "test" in held_out and growing.has_borrowed_validation(data):
+    is_stale = growing.has_borrowed_validation(data) or growing.is_by_date(data)
+    if refit is not False and held_out == ["test", "valid"] and is_stale:
         before_test = ["valid"]
         _learn_held_out(run, before_test, steps)
     if "test" in held_out:
-        parts = {"test": [tested(each, seed, baselines=compare) for each in run.scorers]} | parts
+        parts["test"] = [tested(each, seed, baselines=compare) for each in run.scorers]
+        if repeats:
+            repeats["test"] = [tested(run.scorers[0].with_repeats(), seed, baselines=True)]
+    if held_out and any(domain.protocol.get("overstates") for domain in domains_of(data)):
+        warnings.warn(Notice(OVERSTATES), stacklevel=3)
 
     if refit is None:
         refit = growing.is_own_split(data) or "test" not in held_out
@@ -50,7 +61,10 @@ def finish(run: Run, best_epoch: int, steps: int, *, compare: bool, refit: bool 
         run.measured_tables = run.tables
         _learn_held_out(run, after_test, steps)
 
-    run.metrics = gathered(selection, parts) | {
+    names = [problem.name for problem in run.problems]
+    run.metrics = gathered(names, {part: parts[part] for part in held_out}) | {
+        **({"repeats": gathered(names, repeats)} if repeats else {}),
+        "selection": selection,
         "data": run.description["data"],
         "best_epoch": best_epoch,
         "learned": {

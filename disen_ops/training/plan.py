@@ -3,16 +3,18 @@
 import dataclasses
 import operator
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from disen_ops.common.errors import Notice, Option, UsageError
+from disen_ops.data.growing import pooled_domain
 from disen_ops.data.loading import load_data
 from disen_ops.data.options import DataOptions
-from disen_ops.data.problem import Data, domains_of, graphs_of
+from disen_ops.data.problem import Data, domains_of, graphs_of, problems_of
 from disen_ops.data.split import CrossSplit, Split
+from disen_ops.evaluation.protocols import held_out_parts
 from disen_ops.models import MODELS, Config, Model
 from disen_ops.models.naming import class_of, name_of, short
 from disen_ops.randomness import Stream
@@ -49,7 +51,9 @@ class Plan:
     device: torch.device
 
 
-def planned(request: Request, stored: dict[str, Any]) -> Plan:
+def planned(
+    request: Request, stored: dict[str, Any], stored_data: Callable[[], Data] | None = None
+) -> Plan:
     """`stored` describes the run to continue, whose choices stand where the request has none."""
     seed = stored.get("seed", 0) if request.seed is None else request.seed
     if not hasattr(seed, "__index__") or not 0 <= (seed := operator.index(seed)) < 2**63:
@@ -64,6 +68,8 @@ def planned(request: Request, stored: dict[str, Any]) -> Plan:
         _config(kind, request, stored)  # a mistake there should not wait for the data
     data = load_data(*request.sources, options, seed, domains=kind.domain_count if kind else None)
     kind = kind or next(m for m in MODELS.values() if m.domain_count == len(domains_of(data)))
+    if stored_data and options.changed() == stored.get("data_options"):
+        data = _as_it_was_split(data, stored_data)
     config, given = _config(kind, request, stored)
     if options.weight_column and not config.applies("weight_column"):
         raise UsageError(Option("weight_column"), " has no effect: only the softmax reads weights")
@@ -90,8 +96,22 @@ def planned(request: Request, stored: dict[str, Any]) -> Plan:
     return Plan(kind, config, seed, data, description, request.device)
 
 
+def _as_it_was_split(data: Data, stored_data: Callable[[], Data]) -> Data:
+    """A run that kept no times resumes on its own split, if the interactions are still the same."""
+
+    def contents(each: Data) -> list[str]:
+        wholes = (pooled_domain(dataclasses.replace(d, timeline=None)) for d in domains_of(each))
+        return [dataclasses.replace(d, train=d.train.binary()).fingerprint() for d in wholes]
+
+    if not any(domain.timeline for domain in domains_of(data)):
+        return data
+    stored = stored_data()
+    has_times = any(domain.timeline for domain in domains_of(stored))
+    return stored if not has_times and contents(stored) == contents(data) else data
+
+
 def _has_validation(data: Data) -> bool:
-    return all(domain.valid.num_edges for domain in domains_of(data))
+    return "valid" in held_out_parts(problems_of(data, torch.device("cpu")))
 
 
 def _fitted(

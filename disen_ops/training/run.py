@@ -16,7 +16,8 @@ from disen_ops.evaluation.protocols import Judge
 from disen_ops.models import Embeddings, Model
 from disen_ops.models.base import tables_of
 from disen_ops.models.naming import short
-from disen_ops.scoring.scorers import Neighbours, Scorers, scorers_of
+from disen_ops.scoring.scorers import Neighbours, Scorers
+from disen_ops.scoring.timed import scorers_of
 from disen_ops.training.building import built, required
 
 Record = dict[str, Any]
@@ -130,7 +131,7 @@ class Run:
 
     @functools.cached_property
     def judges(self) -> list[Judge]:
-        return [judge_for(s.problem, self.description["seed"], s.chosen) for s in self.measured]
+        return [judge_for(each, self.description["seed"]) for each in self.measured]
 
     def serve(self, data: Data, model: Model) -> None:
         """Puts a model that has learned `data` in this one's place. The choices stay."""

@@ -5,7 +5,9 @@ import warnings
 from typing import Any
 
 from disen_ops.common.errors import Notice, Option, RunError
+from disen_ops.data.problem import problems_of
 from disen_ops.data.updates import with_batch
+from disen_ops.evaluation.drift import on_new_events
 from disen_ops.training.finishing import interactions, learn
 from disen_ops.training.run import AnyRun
 
@@ -29,7 +31,9 @@ def updated(run: AnyRun, events: Any, side: int | None, options: dict[str, Any])
         said = "these events are the last update's, so nothing is learned"
         warnings.warn(Notice(said), stacklevel=3)
         return successor
-    record = record | {"updates": [*record["updates"], added]}
+    grown = zip(run.scorers, problems_of(data, run.device), strict=True)
+    before = [on_new_events(*each, run.description["seed"]) for each in grown]
+    record = record | {"updates": [*record["updates"], {**added, "before": before}]}
     if not added["interactions"]:  # only dislikes, which need no training
         successor.metrics = run.metrics | {"learned": record}
         successor.measured_tables = run.measured_tables or run.tables

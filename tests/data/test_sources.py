@@ -158,13 +158,13 @@ def test_weights_add_and_are_kept():
 
 
 @pytest.mark.parametrize("ties", [1, 1000])
-def test_by_default_each_users_latest_are_held_out(ties):
+def test_each_users_latest_can_be_held_out(ties):
     draw = np.random.default_rng(0)
     users = np.minimum(draw.zipf(1.3, 150_000), 9000)
     frame = pd.DataFrame(
         {"user": users, "item": range(150_000), "ts": draw.permutation(150_000) // ties}
     )
-    split = load(frame, valid_share=0.2)
+    split = load(frame, split="latest", valid_share=0.2)
     part_of = {
         int(item): n
         for n, p in enumerate(PARTS)

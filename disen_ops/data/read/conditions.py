@@ -68,7 +68,8 @@ class Filter:
         times, formats = values.times(texts, spelling, self.where)
         if len(formats) == 1:
             decided.date_formats[name] = formats[0]
-        if (seconds := times if formats else values.stamps_as_seconds(times)) is None:
+        seconds = times if formats else values.as_seconds(times)
+        if not formats and not values.are_seconds(seconds):
             raise DataError(
                 f"{self.where}: {name!r} holds numbers that are not plainly times; compare it with"
                 " a number in ",

@@ -134,7 +134,8 @@ class _Sieve:
         if not is_numbered:
             self._number(users, items)
         times, weights = (None if column is None else column[kept] for column in (times, weights))
-        if times is not None and not all(rows.is_time_sure for rows in self.sources):
+        is_time_sure = options.is_update or all(rows.is_time_sure for rows in self.sources)
+        if times is not None and not is_time_sure:
             times = self._checked_times(times, users.codes, items.codes)
         if len(users.codes):
             rules = {"user": rules_of(users.values), "item": rules_of(items.values)}
@@ -348,9 +349,9 @@ class _Sieve:
 
         times, _ = self._measure("time", parse)
         values.check_one_unit(times if self.keep.all() else times[self.keep], self.where)
+        times = values.as_seconds(times)
         if clock is not None:
-            days, clock = values.stamps_as_seconds(times), clock.rows(self.keep)
-            times = times if days is None else days
+            clock = clock.rows(self.keep)
             clock.drop_unused()
             times[self.keep] += values.clocks(clock.values, self.where)[clock.codes]
         is_missing = ~np.isfinite(times)

@@ -196,16 +196,26 @@ def _within(values: Floats, bounds: tuple[float, float]) -> NDArray[np.bool_]:
     return (values >= bounds[0]) & (values < bounds[1])
 
 
-def stamps_as_seconds(stamps: Floats) -> Floats | None:
-    """Numbers such as 1600000000000 or 20210304, as seconds since 1970; None for any others."""
-    is_absent = ~np.isfinite(stamps)
-    if (_within(stamps, _COMPACT_DATES) | is_absent).all():
-        whole = np.where(is_absent, 0, stamps).astype(np.int64)
-        months = ((whole // 10_000 - 1970) * 12 + whole // 100 % 100 - 1).astype("datetime64[M]")
-        days = months.astype("datetime64[D]").astype(np.int64) + whole % 100 - 1
-        return np.where(is_absent, stamps, days * 86400.0)
-    fitting = (unit for unit, span in _UNITS.items() if (_within(stamps, span) | is_absent).all())
-    return next((stamps / unit for unit in fitting), None)
+def as_seconds(stamps: Floats) -> Floats:
+    """Numbers such as 1600000000000 or 20210304, as seconds since 1970. Others stay as they are."""
+    is_known = np.isfinite(stamps)
+    if not is_known.any():
+        return stamps
+    usual = np.median(stamps[is_known][:: len(stamps) // 1000 + 1], keepdims=True)
+    for span, spelling in ((_COMPACT_DATES, "%Y%m%d"), (_COMPACT_TIMES, "%Y%m%d%H%M%S")):
+        if _within(usual, span):
+            texts = pa.array(stamps[is_known].astype(np.int64)).cast(pa.string())
+            moments = pc.strptime(texts, spelling, "s", error_is_null=True)
+            if not moments.null_count:
+                stamps = stamps.copy()
+                stamps[is_known] = moments.cast(pa.int64())
+            return stamps
+    return next((stamps / unit for unit, span in _UNITS.items() if _within(usual, span)), stamps)
+
+
+def are_seconds(times: Floats) -> bool:
+    """Whether all are plainly dates."""
+    return bool((_within(times, _UNITS[1]) | ~np.isfinite(times)).all())
 
 
 def check_one_unit(times: Floats, where: str) -> None:

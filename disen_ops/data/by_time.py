@@ -1,0 +1,87 @@
+"""Which events of a log with times are held out: those after a date, or each user's latest.
+
+Neither divides a session: events of one user that follow each other within half an hour.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from disen_ops.data.timeline import TEST, TRAIN, VALID, Timeline, as_date, quantile
+
+ENOUGH_USERS = 50
+"""With fewer users to judge after a date, the default split is not by date."""
+
+_PAUSE, _LONGEST_SESSION = 1800.0, 48  # in seconds; in pauses
+_LEEWAY = 0.1  # of a share, by which its date may move to a quiet moment
+
+Shares = tuple[float, float]
+"""Of the events, for validation and for the test."""
+
+
+def _pause(times: Tensor) -> float:
+    """The longest gap within a session. It is shorter where the times only count the events."""
+    return min(_PAUSE, (quantile(times, 0.99) - quantile(times, 0.01)) / 10_000)
+
+
+def _sessions(users: Tensor, times: Tensor, pause: float) -> tuple[Tensor, Tensor]:
+    """The events in order of user and time; and in that order, which of them begin a session."""
+    order = torch.from_numpy(times.numpy().argsort())
+    order = order[users[order].argsort(stable=True)]
+    begins = torch.ones(len(order), dtype=torch.bool)
+    begins[1:] = (users[order].diff() != 0) | (times[order].diff() > pause)
+    return order, begins
+
+
+def dates_of(times: Tensor, shares: Shares) -> list[float]:
+    """When validation and the test begin. A part with no share begins where the next does."""
+    distinct, counts = np.unique(times.numpy(), return_counts=True)
+    later, gaps = len(times) - counts.cumsum()[:-1], np.diff(distinct)
+    dates = []
+    for share in (sum(shares), shares[1]):
+        if not share or not len(gaps):
+            dates.append(np.inf)
+            continue
+        misses = np.abs(later - share * len(times))
+        near = np.flatnonzero(misses <= max(_LEEWAY * share * len(times), misses.min()))
+        quietest = near[np.lexsort((misses[near], -gaps[near]))[0]]
+        dates.append(float(distinct[quietest + 1]))
+    return dates
+
+
+def by_date(timeline: Timeline, dates: list[float]) -> Timeline:
+    """A session that is under way at a date stays with what came before."""
+    users, times = timeline.users, timeline.times
+    parts, pause = torch.full_like(timeline.parts, TRAIN), _pause(times)
+    for part, date in zip((VALID, TEST), dates, strict=True):
+        is_later = times >= date
+        near = ((times >= date - pause) & (times < date + _LONGEST_SESSION * pause)).nonzero()[:, 0]
+        order, begins = _sessions(users[near], times[near], pause)
+        is_later[near[order]] = is_later[near[order][begins]][begins.cumsum(0) - 1]
+        parts[is_later] = part
+    return timeline.divided(parts)
+
+
+def in_words(dates: list[float]) -> str:
+    named = zip(("validation", "the test"), dates, [dates[1], np.inf], strict=True)
+    return ", ".join(f"{part} from {as_date(start)}" for part, start, end in named if start < end)
+
+
+def latest(timeline: Timeline, shares: Shares, generator: torch.Generator) -> Timeline:
+    """Each user's last sessions. Where few users have two, only equal times stay together."""
+    order, begins = _sessions(timeline.users, timeline.times, _pause(timeline.times))
+    users, events = timeline.users[order], timeline.users.bincount(minlength=timeline.shape[0])
+    if (users[begins].bincount() > 1).sum() < min(ENOUGH_USERS, len(events) / 2):
+        order, begins = _sessions(timeline.users, timeline.times, 0)
+    starts = begins.nonzero()[:, 0]
+    sizes, owners = starts.diff(append=torch.tensor([len(order)])), users[starts]
+    earlier = starts - (events.cumsum(0) - events)[owners]
+    # A session goes where a random event of it would, so the shares hold for short histories too.
+    rounding = torch.rand(len(events), generator=generator, dtype=torch.float64)
+    left = 1 - (earlier + rounding[owners] * sizes) / events[owners]
+    of_session = torch.full_like(starts, TRAIN, dtype=torch.int8)
+    for part, share in ((VALID, sum(shares)), (TEST, shares[1])):
+        of_session[(left < share) & (earlier > 0)] = part
+    parts = torch.empty_like(timeline.parts)
+    parts[order] = of_session.repeat_interleave(sizes)
+    return timeline.divided(parts, is_by_date=False)

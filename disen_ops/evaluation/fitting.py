@@ -1,0 +1,93 @@
+"""The weights of a timed blend: one convex fit of a softmax to what validation's users did next."""
+
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from disen_ops.evaluation.ranking import AllItemRanking, edge_places
+from disen_ops.scoring.mixture import walk_scores
+from disen_ops.scoring.scorer import user_batch
+from disen_ops.scoring.timed import TimedScorers, Weights
+
+CANDIDATES = 400
+"""A user's best items under the usual weights, among which the softmax is taken."""
+_PULL = 0.1  # toward the usual weights, in users' worth
+_MOST_STEPS, _TOLERANCE = 20, 1e-5
+
+
+def fitted_weights(scorers: TimedScorers, ranking: AllItemRanking) -> Weights:
+    """For the users and held-out items of a ranking of `CANDIDATES`."""
+    usual: Weights = scorers.chosen["weights"]
+    candidates = ranking.ranked(scorers.build("blend"))
+    hits = ranking.hits(candidates)
+    is_useful = hits.any(dim=1)
+    users, candidates, hits = ranking.users[is_useful], candidates[is_useful], hits[is_useful]
+    if not len(users):
+        return usual
+    targets = hits / ranking.held_out.degrees()[users, None]  # as recall counts them
+    terms = _terms(scorers, users, candidates.clamp(min=0))
+    while True:
+        start = targets.new_tensor([weight for name in terms for weight in usual[name]])
+        found = _softmax_fit(torch.cat([*terms.values()], dim=2), candidates < 0, targets, start)
+        parts = found.split([len(usual[name]) for name in terms])
+        weights = {name: part.tolist() for name, part in zip(terms, parts, strict=True)}
+        # A taste never speaks against an item, so such a term is noise, and is left out.
+        if not (negative := [n for n in ("model", "walk") if weights.get(n, [0])[0] < 0]):
+            return {"model": [0.0], "walk": [0.0]} | weights
+        del terms[negative[-1]]
+
+
+def _terms(scorers: TimedScorers, users: Tensor, candidates: Tensor) -> dict[str, Tensor]:
+    """[users, candidates, columns], under the names of their weights."""
+    model = scorers.standardised(scorers.tables.factors()[0])
+    walk = scorers.walk_from(scorers.histories, "blend")
+    walk = dataclasses.replace(walk, weight=1.0, root=True)
+    size, by_model, by_walk = user_batch(len(model.bias), users.device), [], []
+    for some, items in zip(users.split(size), candidates.split(size), strict=True):
+        by_model.append(model.scores(some).gather(1, items))
+        by_walk.append(walk_scores(walk, some).gather(1, items))
+    terms = {
+        "model": torch.cat(by_model)[..., None],
+        "walk": torch.cat(by_walk)[..., None],
+        "popularity": scorers.item_terms[candidates],
+    }
+    if scorers.problem.repeats:
+        own, columns = scorers.own_terms(scorers.timeline)
+        edges = edge_places(own, users[:, None], candidates)
+        terms["own"] = columns[edges] * (edges >= 0)[..., None]
+    return terms
+
+
+def _softmax_fit(terms: Tensor, is_absent: Tensor, targets: Tensor, start: Tensor) -> Tensor:
+    """Newton's method on the cross-entropy of `terms @ weights`, with a pull toward `start`."""
+    terms = terms - terms.mean(
+        dim=1, keepdim=True
+    )  # which a softmax ignores, and rounding does not
+    rows, masses = terms.flatten(0, 1), targets.sum(dim=1)
+    observed = targets.flatten() @ rows
+
+    def logits(weights: Tensor) -> Tensor:
+        return (terms @ weights).masked_fill_(is_absent, -torch.inf)
+
+    def loss(weights: Tensor) -> float:
+        entropy = masses @ logits(weights).logsumexp(dim=1) - observed @ weights
+        return float(entropy + _PULL / 2 * (weights - start).square().sum())
+
+    weights, lowest = start, loss(start)
+    for _ in range(_MOST_STEPS):
+        chances = logits(weights).softmax(dim=1)
+        means = (chances[:, None] @ terms)[:, 0]
+        gradient = masses @ means - observed + _PULL * (weights - start)
+        squares = rows.T @ (rows * (chances * masses[:, None]).view(-1, 1))
+        hessian = (
+            squares - means.T @ (means * masses[:, None]) + torch.full_like(start, _PULL).diag()
+        )
+        step = torch.linalg.solve(hessian.cpu(), gradient.cpu()).to(start.device)
+        if gradient @ step < _TOLERANCE * masses.sum():
+            break
+        tried = (weights - step / 2**halvings for halvings in range(10))
+        if not (better := next(((w, at) for w in tried if (at := loss(w)) < lowest), None)):
+            break
+        weights, lowest = better
+    return weights
