@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
+import pyarrow.parquet
 import pytest
 import scipy.io
 import scipy.sparse
@@ -253,6 +254,12 @@ def test_where_on_a_column_of_folders(tmp_path):
     with asks(r"'country' is in the folders' names.*\*\*[/\\]country=de[/\\]\*\*"):
         load(tmp_path, where="country=de")
     assert named(load(tmp_path / "**/country=de/**")) == set(PAIRS[:5])
+
+
+def test_a_column_that_python_cannot_hold(read):
+    table = pa.table(FRAME).append_column("expires", pa.array([10**7] * 60, pa.date32()))
+    content = saved(lambda file: pyarrow.parquet.write_table(table, file))
+    assert named(load(table)) == named(read(content)) == set(PAIRS)
 
 
 def test_parquet_uuids():

@@ -229,8 +229,9 @@ class _Finder:
         named = self._named("event", free)
         if plain := [p for p in named if not any(v[:1] in ("[", "{") for v in self.sample(p))]:
             return plain
-        values = {p: set(self.sample(p)) for p in free}
-        return [p for p in free if len(values[p]) <= 10 and any(map(DISLIKE.fullmatch, values[p]))]
+        samples = {p: set(self.sample(p)) for p in free if p != self.places.get("time")}
+        few = {p: values for p, values in samples.items() if len(values) <= 10}
+        return [p for p, values in few.items() if any(map(DISLIKE.fullmatch, values))]
 
     def _clocks(self, date: int, free: list[int]) -> list[int]:
         """The columns that hold the times of day of a column of dates."""

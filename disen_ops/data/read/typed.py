@@ -46,7 +46,8 @@ def read_frame(frame: Any, options: ReadOptions, where: str) -> Rows:
 def read_parquet(file: IO[bytes], options: ReadOptions, where: str) -> Rows:
     import pyarrow.parquet  # type: ignore[import-untyped]  # slow to load
 
-    parquet = pyarrow.parquet.ParquetFile(file, pre_buffer=False)
+    # With a buffer, the first values of a column are read without the rest of it.
+    parquet = pyarrow.parquet.ParquetFile(file, pre_buffer=False, buffer_size=1 << 20)
     names = parquet.schema_arrow.names
     uuids = {column.path for column in parquet.schema if column.logical_type.type == "UUID"}
 
@@ -165,7 +166,10 @@ def _found(
 ) -> tuple[Rows, Columns]:
     def sample(place: int) -> list[str]:
         values = column(place)
-        return as_texts(getattr(values, "iloc", values)[:HEAD])
+        try:
+            return as_texts(getattr(values, "iloc", values)[:HEAD])
+        except (ValueError, OverflowError):  # values that Python cannot hold, as the year 30000
+            return []
 
     columns = find_columns(list(map(str, names)), sample, options, where)
     return columns.no_rows(where), columns
