@@ -4,9 +4,9 @@
 #   benchmarks/gpu_check.sh FOLDER               writes logs and JSON there, each as it comes
 #   DEVICE=cpu benchmarks/gpu_check.sh FOLDER    rehearses it, testing the emulated kernels
 #
-# Needs torch, setuptools, pybind11, ninja, nvcc, pytest, hypothesis, numpy, scipy and safetensors,
-# and installs nothing. It ends within BUDGET seconds, 480 by default: each stage has a time limit,
-# and the races take what is left.
+# Needs the package's dependencies, setuptools, ninja, nvcc, pytest and hypothesis, and installs
+# nothing. Without pandas it leaves out the tests of whole runs. It ends within BUDGET seconds, 480
+# by default: each stage has a time limit, and the races take what is left.
 set -u
 mkdir -p "${1:?usage: gpu_check.sh FOLDER}"
 out=$(cd "$1" && pwd)
@@ -31,11 +31,9 @@ stage() { # name, time limit, command
   return $status
 }
 
-tests=(python -m pytest -v -p no:cacheprovider --tb=short)
-for name in guarantees cuda propagate masked_propagate intent_aggregate intent_attention info_nce \
-  affinity_walk intra_domain_loss inter_domain_loss topk unit softmax_loss edges dccf disco devices; do
-  tests+=(tests/*/"test_$name.py")
-done
+tests=(python -m pytest -v -p no:cacheprovider --tb=short -m "not slow" tests/ops tests/backends)
+tests+=(tests/models/test_{dccf,disco}.py)
+if python -c "import pandas" 2>/dev/null; then tests+=(tests/training/test_devices.py); fi
 
 if [ "$device" = cuda ]; then
   export FORCE_CUDA=1
@@ -45,7 +43,7 @@ else
 fi
 stage build 180 python setup.py build_ext --inplace || exit 1
 stage fit 60 python -m benchmarks.gpu_fit "$out/fit.json" --device "$device"
-DISEN_OPS_EXAMPLES=8 stage parity 80 "${tests[@]}" -k "$wanted"
+DISEN_OPS_EXAMPLES=8 stage parity 120 "${tests[@]}" -k "$wanted"
 if [ "$device" = cuda ]; then
   sanitizer=$(PATH=$PATH:${CUDA_HOME:-/usr/local/cuda}/bin command -v compute-sanitizer || echo compute-sanitizer)
   for tool in memcheck racecheck; do

@@ -33,12 +33,13 @@ def first_use(device):
 
 
 def train(model, device):
+    """At the default widths, with items enough for several softmax groups, and with hubs."""
     a, b = (
-        planted_split(name, tastes(1_000, 5, 0), 400, 20_000, 5, seed)
+        planted_split(name, tastes(3_000, 5, 0), 2_000, 100_000, 5, seed)
         for seed, name in enumerate("ab")
     )
     data, ask = (cold_start_split(a, b, seed=0), {"domain": "b"}) if model == "disco" else (a, {})
-    settings = {"model": model, "device": device, "batch_size": 1024, "dim": 32, "seed": 0}
+    settings = {"model": model, "device": device, "seed": 0}
     with tempfile.TemporaryDirectory() as folder:
         whole = disen_ops.fit(data, epochs=3, **settings)
         disen_ops.fit(data, epochs=2, out=f"{folder}/run", **settings)

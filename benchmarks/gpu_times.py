@@ -31,10 +31,13 @@ def plan(device):
     """Functions that give races, the most wanted first."""
     dccf = functools.partial(steps.dccf_step, device, "dccf_gowalla")
     quick = [functools.partial(getattr(workloads, op), slow_rivals=device == "cuda") for op in OPS]
-    quick += [workloads.propagate_intents, workloads.topk]
+    quick.insert(0, functools.partial(workloads.softmax_loss, dim=192))
+    quick += [workloads.logsumexp_scores, workloads.propagate_intents, workloads.topk]
     quick.append(functools.partial(workloads.topk, queries=48, k=1000))
+    yield lambda: [steps.default_step(device)]
     yield lambda: [dccf(paper_style=device == "cuda")]
     yield from (functools.partial(forms, make, device) for make in quick)
+    yield lambda: [workloads.blend(device), workloads.neighbours(device, data=workloads.GOWALLA)]
     yield lambda: [steps.disco_step(device)]
     yield lambda: [dccf(paper_style=False, precision="bf16")]
     # Compiling is slow, so those rivals get what time is left, and then replace the first result.

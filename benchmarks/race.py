@@ -16,9 +16,9 @@ OURS = "disen_ops"
 ROUNDED = ", TF32"  # ends the name of a rival that may err by ROUNDED_TOLERANCE
 ROUNDED_TOLERANCE = 0.05
 TURN_SECONDS = 0.05  # a turn repeats a quick call, so that each is timed with a warm cache
-MAX_ROUNDS, MIN_ROUNDS, SECONDS_EACH = 15, 3, 4.0
+MAX_ROUNDS, MIN_ROUNDS, SECONDS_EACH = 9, 3, 2.0
 BRIEF_ROUNDS = 5
-SLOW_SECONDS = 8.0  # a call this slow is timed once
+SLOW_SECONDS, FAR_BEHIND = 1.0, 3  # a slow rival is timed once, if another is this much quicker
 
 
 @dataclasses.dataclass
@@ -112,11 +112,13 @@ def race(workload, *, brief=False, lenient=False):
     """
     dropped = _admit(workload, lenient)
     first = {name: _peak_megabytes(call, workload.device) for name, call in workload.calls.items()}
-    times = {name: [seconds] * (seconds > SLOW_SECONDS) for name, (_, seconds) in first.items()}
+    quickest = min(seconds for name, (_, seconds) in first.items() if name != OURS)
+    slow = max(SLOW_SECONDS, FAR_BEHIND * quickest)
+    times = {name: [seconds] * (seconds > slow) for name, (_, seconds) in first.items()}
     for turn in range(BRIEF_ROUNDS if brief else MAX_ROUNDS):
         for name, call in workload.calls.items():
             seconds = min(times[name], default=first[name][1])
-            if seconds > SLOW_SECONDS or (turn >= MIN_ROUNDS and turn * seconds > SECONDS_EACH):
+            if first[name][1] > slow or (turn >= MIN_ROUNDS and turn * seconds > SECONDS_EACH):
                 continue
             if seconds < TURN_SECONDS:
                 call()

@@ -104,6 +104,11 @@ def dccf_step(device="cpu", graph="lightgcn_gowalla", paper_style=True, **change
     return setup.race(f"DCCF step, paper preset, {graph}", **others)
 
 
+def default_step(device="cpu", graph="lightgcn_gowalla"):
+    setup = Setup(DCCF, graphs.split(graph), DCCFConfig.preset(), device)
+    return setup.race(f"Default DCCF step, {graph}")
+
+
 def disco_step(device="cpu", **changes):
     config = DisCoConfig.paper(**changes)
     setup = Setup(DisCo, graphs.game_video(), config, device)

@@ -12,6 +12,8 @@ from .race import OURS, Workload
 from .rivals import paper
 from .workloads import adjacency, timed, variables
 
+pytestmark = pytest.mark.long
+
 
 def small_graph():
     generator = torch.Generator().manual_seed(0)

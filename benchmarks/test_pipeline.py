@@ -22,7 +22,7 @@ from disen_ops.scoring.neighbours import WITHIN, Hop
 from disen_ops.scoring.scorer import best_items
 from disen_ops.scoring.walk import WalkConfig
 
-from . import graphs
+from . import graphs, workloads
 from .race import OURS, Workload
 from .workloads import GOWALLA, variables
 
@@ -140,3 +140,8 @@ def test_walk(race, data):
         "scipy": lambda: masked_topk(scores, graph, users)[:1],
     }
     race(titled(f"the walk's top 40 for {len(users)} users", graph, calls), brief=True)
+
+
+@pytest.mark.parametrize("workload", [workloads.neighbours, workloads.blend])
+def test_serving_op(race, workload):
+    race(workload(), brief=True)

@@ -15,6 +15,11 @@ def test_dccf_step(race):
     race(steps.dccf_step())
 
 
+@pytest.mark.long
+def test_default_step(race):
+    race(steps.default_step())
+
+
 def test_disco_step(race):
     race(steps.disco_step())
 

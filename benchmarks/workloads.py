@@ -9,6 +9,10 @@ import torch.nn.functional as F
 import disen_ops
 from disen_ops import nn, reference
 from disen_ops.backends.torch.csr import Csr
+from disen_ops.graph.sparse import Sparse
+from disen_ops.graph.terms import ItemTable, Terms, Walk
+from disen_ops.ops.mixed_topk import mixed_topk
+from disen_ops.ops.sparse_topk import sparse_topk
 
 from . import graphs
 from .race import OURS, Workload, with_gradients
@@ -277,3 +281,38 @@ def topk(device="cpu", queries=4096, items=40_981, dim=32, k=40, slow_rivals=Tru
         calls["implicit"] = with_implicit
     name = f"topk, {queries} x {items}, D {dim}, k {k}"
     return Workload(name, calls, 3, 2 * queries * items * dim, device)
+
+
+def _nearest_items(graph, k):
+    """By shared users. The scales leave no ties."""
+    by_user, by_item = (v.detach().exp() for v in variables(graph.device, *zip(graph.shape)))
+    pair = Sparse.pattern(graph.T), Sparse.pattern(graph)
+    return lambda: sparse_topk(*pair, k, inner=by_user, columns=by_item, skip_diagonal=True)
+
+
+def neighbours(device="cpu", k=200, data="rlmrec_amazon"):
+    nearest = _nearest_items(graphs.interactions(data).to(device), k)
+
+    def ours():  # a row's entries have no order, so the rows' sums are compared
+        found = nearest()
+        return [torch.segment_reduce(found.values, "sum", offsets=found.offsets)]
+
+    calls = {OURS: ours, expert.EXPERT: expert.back_end()(ours)}
+    return Workload(f"sparse_topk, k {k}{_on(data)}", calls, 2, None, device)
+
+
+def blend(device="cpu", users=2048, dim=192, k=40, data=GOWALLA):
+    graph = graphs.interactions(data).to(device)
+    height, width = graph.shape
+    tables = variables(device, (width,), (height, dim), (height,), (width, dim), scale=0.3)
+    bias, queries, scale, items = (table.detach() for table in tables)
+    walk = Walk(Sparse.pattern(graph), _nearest_items(graph, 200)(), 9.0)
+    terms = Terms(bias, queries, scale, ItemTable(items), walk)
+    ids = torch.arange(users, device=device)
+
+    def ours():
+        return mixed_topk(terms, ids, k, graph, ids)[:1]
+
+    calls = {OURS: ours, expert.EXPERT: expert.back_end()(ours)}
+    name = f"mixed_topk, {users} x {width}, D {dim}, k {k}{_on(data)}"
+    return Workload(name, calls, 2, 2 * users * width * dim, device)

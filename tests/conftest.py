@@ -13,7 +13,6 @@ from disen_ops.backends import choice
 from disen_ops.backends.torch import blocks
 from disen_ops.cli import main
 from tests import emulation
-from tests.samples import BOOKS, FILMS
 
 settings.register_profile(
     "seeded",
@@ -108,6 +107,8 @@ def real_data():
 @pytest.fixture
 def cli(capsys, monkeypatch, tmp_path):
     """Runs a command in a folder with two tables, and gives (exit status, stdout, stderr)."""
+    from tests.samples import BOOKS, FILMS  # the ops' tests need no pandas
+
     monkeypatch.chdir(tmp_path)
     FILMS.to_csv("films.csv", index=False)
     BOOKS.to_csv("books.csv", index=False)

@@ -17,6 +17,7 @@ import torch
 
 from disen_ops import native
 from disen_ops.backends import kernels, samples, scope, selfcheck
+from disen_ops.backends.selfcheck import Outcome
 from disen_ops.common.files import replacing
 
 FAULTS = ("wrong", "cannot run")
@@ -118,27 +119,26 @@ def _verdict(
     op: str, device: torch.device, small: samples.Arguments, large: samples.Arguments
 ) -> Verdict:
     ours, theirs = _on_backend(op, "native"), _on_backend(op, "torch")
-    calls = [small, *(small | changes for changes in samples.variants(op))]
-    truths = [selfcheck.truth(op, call) for call in calls]
-    *calls, large = (selfcheck.converted(call, device) for call in (*calls, large))
-    gaps = [
-        selfcheck.gap(selfcheck.outcome(ours, c), t) for c, t in zip(calls, truths, strict=True)
-    ]
-    error = torch.tensor(gaps).max().item()  # which keeps a NaN
     cast = torch.autocast(device.type, torch.float16 if device.type == "cuda" else None)(ours)
-    runs = [selfcheck.repeatable(function, large) for function in (ours, theirs)]
-    smooth = samples.smooth(op)
-    rounded = selfcheck.outcome(cast, calls[0] | smooth)
-    # A rounding may flip a rectifier or swap two ranks, so these compare the floats by their norms.
-    rough = (
-        selfcheck.norm_gap(rounded, selfcheck.truth(op, small | smooth)),
-        selfcheck.norm_gap(runs[0](), runs[1]()),
-    )
-    if not error < tolerance():
+
+    def beside_truth(run: Callable[..., object], call: samples.Arguments) -> list[Outcome]:
+        return [
+            selfcheck.outcome(run, selfcheck.converted(call, device)),
+            selfcheck.truth(op, call),
+        ]
+
+    calls = [small | changes for changes in ({}, *samples.variants(op))]
+    gaps = [selfcheck.gap(*beside_truth(ours, call)) for call in calls]
+    if not (error := torch.tensor(gaps).max().item()) < tolerance():  # which keeps a NaN
         return Verdict("wrong", error)
-    for gap, where in zip(rough, ("under autocast", "on a large input"), strict=True):
-        if not gap < _ROUNDED:
-            return Verdict("wrong", gap, cause=where)
+    # A rounding may flip a rectifier or swap two ranks, so the rest compare floats by their norms.
+    for call in (small | samples.smooth(op), calls[-1]):
+        if not (gap := selfcheck.norm_gap(*beside_truth(cast, call))) < _ROUNDED:
+            return Verdict("wrong", gap, cause="under autocast")
+    large = selfcheck.converted(large, device)
+    runs = [selfcheck.repeatable(function, large) for function in (ours, theirs)]
+    if not (gap := selfcheck.norm_gap(runs[0](), runs[1]())) < _ROUNDED:
+        return Verdict("wrong", gap, cause="on a large input")
     turns = [[_milliseconds(run, device) for run in runs] for _ in range(3)]
     native_ms, torch_ms = map(min, zip(*turns, strict=True))
     is_slow = native_ms > CLEAR_LOSS * torch_ms

@@ -66,7 +66,7 @@ def all_samples(scale: Size = "small") -> dict[str, Arguments]:
         },
         "intent_attention": {
             "x": variable(nodes, narrow),
-            "prototypes": variable(narrow, size(70, 64, 64)),
+            "prototypes": (constant(narrow, size(70, 64, 64)) / size(1, 8, 8)).requires_grad_(),
         },
         "info_nce": {
             "anchor": variable(pairs, contrast),
@@ -155,9 +155,13 @@ _kept_samples = functools.cache(all_samples)
 
 
 def variants(op: str) -> list[Arguments]:
-    """Changes to an op's small sample that take its kernels another way."""
+    """Changes to an op's small sample that take its kernels another way. The last has hubs."""
     rows, count = (torch.tensor(value, device="cpu") for value in ([3, 1, 3, 52], 37))
-    cold, odd = {"temperature": 0.03}, normal((2, 53, 33), torch.Generator().manual_seed(3))
+    cold, generator = {"temperature": 0.03}, torch.Generator().manual_seed(3)
+
+    def tables(width: int, *names: str) -> Arguments:
+        return {name: normal((53, width), generator).requires_grad_() for name in names}
+
     changes: dict[str, list[Arguments]] = {
         "propagate": [{"weight": None}, {"rows": rows}],
         "intent_aggregate": [{"rows": rows}],
@@ -169,9 +173,10 @@ def variants(op: str) -> list[Arguments]:
         "softmax_loss": [
             {"negatives": 10, "generator": torch.Generator().manual_seed(2)},
             {"user_weight": None, "item_bias": None, **cold},
+            tables(16, "users", "items"),
         ],
         "inter_domain_loss": [cold],
-        "topk": [{"queries": odd[0].requires_grad_(), "items": odd[1].requires_grad_()}],
+        "topk": [tables(33, "queries", "items")],
     }
     return [*changes.get(op, []), _kept_samples("hubs")[op] | smooth(op)]
 

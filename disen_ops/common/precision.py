@@ -20,6 +20,11 @@ def summing_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
+def in_dtype(result: Tensor, dtype: torch.dtype) -> Tensor:
+    """`result.to(dtype)`, which takes a microsecond even where it does nothing."""
+    return result if result.dtype == dtype else result.to(dtype)
+
+
 def loss_dtype(like: Tensor, dtype: torch.dtype) -> torch.dtype:
     """Under autocast a loss stays in float32, as torch's own do."""
     if dtype == summing_dtype(dtype) or not _has_autocast(like):

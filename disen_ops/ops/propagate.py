@@ -1,11 +1,11 @@
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from disen_ops import reference
 from disen_ops.backends import choice, kernels
 from disen_ops.backends.torch import sparse
+from disen_ops.common.precision import in_dtype
 from disen_ops.graph import Graph, multiply_with
 from disen_ops.ops import registry
 from disen_ops.ops.checks import Checks
@@ -40,16 +40,13 @@ def propagate(
     dtype = check.tensors(x) if weight is None else check.tensors(x, weight)
     _check.graph(graph, x)
     rows = _check.rows(rows, x)
-    if weight is not None and weight.shape[0] != graph.num_edges:
-        raise _check.error(
-            f"graph has {graph.num_edges} distinct edges but weight has {weight.shape[0]} rows"
-        )
+    if weight is not None:
+        _check.edge_values(graph, "weight", weight)
     backend = choice.choose("propagate", dtype, x, weight)
     if backend == "reference":
         return reference.propagate(graph, x, weight, rows=rows)
     weights = (graph.weight, graph.t_weight) if weight is None else (weight.float(), None)
-    out: Tensor = _forward(backend, x.float(), *weights, rows, *graph.pattern)
-    return out if dtype == torch.float32 else out.to(dtype)  # `to` takes a microsecond
+    return in_dtype(_forward(backend, x.float(), *weights, rows, *graph.pattern), dtype)
 
 
 def _fake(

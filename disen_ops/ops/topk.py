@@ -7,6 +7,7 @@ from torch import Tensor
 from disen_ops import reference
 from disen_ops.backends import choice, kernels
 from disen_ops.backends.torch import ranking
+from disen_ops.common.precision import in_dtype
 from disen_ops.graph import Graph
 from disen_ops.ops import registry
 from disen_ops.ops.checks import Checks
@@ -49,7 +50,7 @@ def topk(
         return reference.topk(queries, items, k, exclude)
     skipped = (None, None) if exclude is None else (exclude.offsets, exclude.cols)
     scores, ids = _forward(backend, queries.float(), items.float(), k, *skipped)
-    return scores if dtype == torch.float32 else scores.to(dtype), ids  # `to` takes a microsecond
+    return in_dtype(scores, dtype), ids
 
 
 def _fake(queries: Tensor, items: Tensor, k: int, *_: Tensor | None) -> tuple[Tensor, Tensor]:
