@@ -122,6 +122,11 @@ def cli(capsys, monkeypatch, tmp_path):
     return run
 
 
+def pytest_itemcollected(item):
+    if hasattr(item, "callspec") and "emulated" in item.callspec.id.split("-"):
+        item.add_marker(pytest.mark.long)  # the emulation takes a minute to build
+
+
 def pytest_collection_modifyitems(items):
     def is_repeat(item):  # only a CPU's code uses torch's threads
         params = item.callspec.params if hasattr(item, "callspec") else {}

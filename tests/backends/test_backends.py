@@ -116,6 +116,7 @@ def test_a_missing_kernel_is_refused_at_the_call_too(monkeypatch):
         disen_ops.intent_attention(*tensors)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("value", "expected"), [("torch", "{'torch'}"), ("fast", "DISEN_OPS_BACKEND must be one of")]
 )
@@ -190,6 +191,7 @@ def test_on_a_gpu_torch_s_edge_products_take_the_edges_in_blocks():
     assert sizes == [2**16, 300 * 300 - 2**16]
 
 
+@pytest.mark.long
 def test_the_torch_back_end_warns_of_nothing():
     code = "from disen_ops import selfcheck; selfcheck.relative_errors()"
     environment = os.environ | {"DISEN_OPS_BACKEND": "torch"}

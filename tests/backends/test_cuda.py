@@ -29,6 +29,7 @@ def edited(tmp_path, file, old, new):
         yield
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("op", "file", "old", "new", "failure"),
     [
@@ -92,6 +93,7 @@ def emulate_warp(*registers):
     library.disen_emulate_warp(*(ctypes.c_void_p(values.data_ptr()) for values in registers))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_80"])
 def test_the_emulated_instructions_have_cute_s_layout(architecture):
     a, b, c, square = (
@@ -110,6 +112,7 @@ def test_the_emulated_instructions_have_cute_s_layout(architecture):
     assert moved.equal(square.T[B_8_8])
 
 
+@pytest.mark.long
 def test_the_emulated_halves_round_as_torch_s_and_their_sums_truncate():
     square = torch.randn(8, 8) * 2.0 ** torch.linspace(-27, 18, 64).view(8, 8)
     a, b = torch.zeros(32, 8), torch.full((32, 4), 2.0**-12)
@@ -244,6 +247,7 @@ def test_topk_when_the_best_items_are_excluded_or_not_finite(gpu):
     assert_exact_topk(gpu, queries=queries, items=items, k=3, exclude=exclude)
 
 
+@pytest.mark.long
 def test_emulated_topk_in_batches_of_queries(tmp_path):
     tables = {"queries": whole_numbers(75, 8), "items": whole_numbers(500, 8)}
     with edited(tmp_path, "topk/topk_cuda.cu", "kMostBytes = 64 << 20", "kMostBytes = 1"):

@@ -66,6 +66,7 @@ def planted(tmp_path, before="", after=""):
     return using(emulation.load(csrc))
 
 
+@pytest.mark.long
 def test_the_emulated_kernels_all_pass(monkeypatch):
     monkeypatch.setattr(proof, "_ops", lambda device: list(kernels.ops))
     with using(emulation.load()):
@@ -80,6 +81,7 @@ def test_every_kernel_of_the_library_is_an_op_or_a_pass_of_one():
     assert passes - on_ids == set(backends.choices(CPU))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("fault", "finding"),
     [

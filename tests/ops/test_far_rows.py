@@ -57,6 +57,7 @@ def encoder():
     return inputs, lambda *tensors: masked_encoder(adjacency(), tensors[:2], tensors[2:], 1)[0]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "case", [propagate, masked_propagate, intent_aggregate, softmax_loss, encoder]
 )

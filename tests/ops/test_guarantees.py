@@ -213,6 +213,7 @@ def test_bad_arguments_name_the_op_and_the_argument(op, arguments):
                 function(**arguments | {name: bad})
 
 
+@pytest.mark.long
 def test_opcheck(op, arguments):
     (forward, args), *backward = native_calls(getattr(disen_ops, op), arguments)
     torch.library.opcheck(forward, args)
@@ -220,6 +221,7 @@ def test_opcheck(op, arguments):
         torch.library.opcheck(func, [a.detach() if torch.is_tensor(a) else a for a in args])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_compiles_whole(op, arguments, backend, dynamic):
     torch.compiler.reset()
@@ -229,6 +231,7 @@ def test_compiles_whole(op, arguments, backend, dynamic):
     torch.testing.assert_close(outcome(compiled, arguments), outcome(function, arguments))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("op", "compiler"),
     [(op, "aot_eager") for op in samples() if "temperature" in samples()[op]]

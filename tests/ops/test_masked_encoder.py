@@ -66,6 +66,7 @@ def test_parity(device, seed, pattern, users, items, width, layers, ablation):
     assert_parity(graph, tensors, device, layers=layers, rows=rows, **masks)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("symmetric", [False, True])
 @pytest.mark.parametrize("users", [0, 3_000, 9_000])
 def test_hubs_loops_and_edges_within_a_side(device, threads, symmetric, users):

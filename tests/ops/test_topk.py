@@ -90,6 +90,7 @@ def spoiled(case, queries, items):
     return {"queries": queries, "items": items}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("isa", native.library.available_isas())
 @pytest.mark.parametrize(
     "case",

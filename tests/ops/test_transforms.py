@@ -1,5 +1,5 @@
 """`torch.func` and forward mode give the derivative. These also guard the private calls in
-transforms.py, ops/registry.py and backends/native.py, which a new torch could change."""
+transforms.py, ops/registry.py and backends/kernels.py, which a new torch could change."""
 
 import pytest
 import torch
@@ -10,8 +10,11 @@ from disen_ops import reference
 from disen_ops.backends.samples import all_samples
 from disen_ops.backends.selfcheck import converted, function
 
+# The encoder has its own test, and the other two have no gradient.
+OPS = [op for op in all_samples() if op not in ("masked_encoder", "sparse_topk", "mixed_topk")]
 
-@pytest.fixture(params=list(all_samples()))
+
+@pytest.fixture(params=OPS)
 def case(request, backend):
     """An op as a function of its last variable, its twin in float64, and that variable."""
     op, arguments = request.param, all_samples()[request.param]
