@@ -57,8 +57,9 @@ def _show_choice(
         console().print(f"with {users} held-out user{'s' * (users > 1)}, that is too few to tell")
     names = {"model": model, "blend": "the blend", "walk": "the walk"}
     is_chosen = has_rivals and chosen.get("valid_users", 0) >= FEWEST_USERS
+    why = ", chosen on validation" if "weights" in chosen else ", which validated best"
     served = names.get(chosen["serves"], chosen["serves"])
-    console().print(f"{command} will use {served}" + ", which validated best" * is_chosen)
+    console().print(f"{command} will use {served}" + why * is_chosen)
 
 
 class TrainingDisplay:

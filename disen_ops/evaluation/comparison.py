@@ -11,6 +11,7 @@ from disen_ops.scoring.timed import USUAL_REPEAT_WEIGHTS, TimedScorers
 Scored = dict[str, tuple[dict[str, float], dict[str, Any]]]
 """For each scorer: its metrics on one part of one problem, and their intervals."""
 _COMMON = 0.02  # of what known users had next
+_LUCK = 0.15  # a timed blend holds its rivals as terms, so a smaller lead over it seldom lasts
 
 
 def judge_for(scorers: Scorers, seed: int) -> Judge:
@@ -40,19 +41,25 @@ def validated(scorers: Scorers, seed: int, *, baselines: bool) -> Scored:
     if baselines and chosen["valid_users"] < FEWEST_USERS:
         chosen["serves"] = "blend"
     elif baselines:  # a tie goes to the first
-        chosen["serves"] = max([*PERSONAL, *figures], key=lambda n: figures[n][0][judge.criterion])
+        scores = {name: figures[name][0][judge.criterion] for name in [*PERSONAL, *figures]}
+        if isinstance(scorers, TimedScorers):
+            scores["blend"] *= 1 + _LUCK
+        chosen["serves"] = max(scores, key=scores.__getitem__)
     return figures
 
 
-def for_repeats(scorers: Scorers) -> Scorers | None:
-    """The scorers for lists with a user's own items, if repeats are common enough to compare."""
+def validated_with_repeats(scorers: Scorers, seed: int) -> Scored:
+    """The same for lists with a user's own items. There are figures only if repeats are common."""
     if not isinstance(scorers, TimedScorers) or scorers.problem.is_cold or not scorers.has_walk:
-        return None
+        return {}
     chosen = scorers.chosen["repeats"] = {"serves": "blend", "weights": USUAL_REPEAT_WEIGHTS}
     again = scorers.with_repeats()
     new, whole = (each.problem.judged("valid").num_edges for each in (scorers, again))
     chosen["share"] = share = 1 - new / whole if whole else 0.0
-    return again if share >= _COMMON else None
+    if share >= _COMMON:
+        return validated(again, seed, baselines=True)
+    choose_blend(judge_of(again.problem, seed), again)
+    return {}
 
 
 def tested(scorers: Scorers, seed: int, *, baselines: bool) -> Scored:

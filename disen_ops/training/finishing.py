@@ -8,7 +8,7 @@ from disen_ops.common.errors import Notice
 from disen_ops.data import growing
 from disen_ops.data.problem import Data, domains_of
 from disen_ops.data.timeline import OVERSTATES
-from disen_ops.evaluation.comparison import for_repeats, gathered, tested, validated
+from disen_ops.evaluation.comparison import gathered, tested, validated, validated_with_repeats
 from disen_ops.evaluation.protocols import held_out_parts
 from disen_ops.nn import GraphHolder
 from disen_ops.training.continuing import continued
@@ -38,8 +38,8 @@ def finish(run: Run, best_epoch: int, steps: int, *, compare: bool, refit: bool 
     run.metrics = {"selection": selection}
     with torch.no_grad():
         parts = {"valid": [validated(each, seed, baselines=compare) for each in run.scorers]}
-        again = for_repeats(run.scorers[0])
-        repeats = {"valid": [validated(again, seed, baselines=True)]} if again else {}
+        again = validated_with_repeats(run.scorers[0], seed)
+    repeats = {"valid": [again]} if again else {}
 
     before_test = []
     is_stale = growing.has_borrowed_validation(data) or growing.is_by_date(data)

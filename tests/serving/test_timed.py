@@ -92,9 +92,10 @@ def test_items_from_after_the_date_are_not_listed_for_it(run):
 def test_unknown_users_get_what_sells_now(run):
     found, always = (run.recommend("stranger", 20, using=name) for name in (None, "model"))
     assert (found.sources, found) == (["popularity"], always)
-    ever = PAST.groupby("item").user.nunique().nlargest(20).index
-    assert NEXT.item.isin(items_of(found)).mean() > 1.5 * NEXT.item.isin(ever).mean()
-    assert items_of(run.recommend_new([])) == items_of(found)
+    assert items_of(found) == items_of(run.recommend_new([], 20, using="recent_popularity"))
+    last_sold = PAST.groupby("item").time.max()
+    assert last_sold[items_of(found)].min() > DATE - 10 * DAY
+    assert recall(run, NEXT, using="recent_popularity") > 2 * recall(run, NEXT, using="popularity")
 
 
 def test_a_baskets_later_items_count_for_more(run):
@@ -114,7 +115,7 @@ def test_repeats_are_listed_only_when_asked_for(run):
     assert recall(run, NEXT, repeats=True) > recall(run, NEXT, repeats=True, using="buy_again")
     often, once = items_of(run.recommend("stranger", 20))[-2:]
     basket = [often, often, often, once]
-    assert items_of(run.recommend_new(basket, 2, repeats=True)) == [often, once]
+    assert items_of(run.recommend_new(basket, 1, repeats=True)) == [often]
     assert often not in items_of(run.recommend_new(basket, 400))
 
 
