@@ -19,11 +19,12 @@ from disen_ops.compat.acceleration import Acceleration, accelerate
 def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m disen_ops.compat",
-        usage="%(prog)s [-m] SCRIPT [ARGS ...]",
-        description="Runs a script with its sparse products on the kernels of disen_ops, and then"
-        " says which of its lines took most of the remaining time.",
+        usage="%(prog)s [--no-defer] [-m] SCRIPT [ARGS ...]",
+        description="Runs a script with its sparse products and contrastive losses on the"
+        " kernels of disen_ops, and then says which of its lines took most of the remaining time.",
     )
     parser.add_argument("-m", action="store_true", help="SCRIPT is a module, as in `python -m`")
+    parser.add_argument("--no-defer", action="store_true", help="compute every tensor at once")
     parser.add_argument("command", nargs=argparse.PARSER, metavar="SCRIPT", help="and its ARGS")
     options = parser.parse_args()
     script, *_ = sys.argv = options.command
@@ -31,7 +32,8 @@ def main() -> None:
         parser.exit(2, f"error: there is no script {script}\n")
     # Else faulting in each step's large tensors, 4 KB at a time, can outlast the arithmetic.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    _report_at_exit(accelerate())  # never undone: threads and exit handlers outlast the script
+    # It is never undone, as threads and exit handlers outlast the script.
+    _report_at_exit(accelerate(defer=not options.no_defer))
     with keeping_freed_memory():
         _run(script, is_module=options.m)
 

@@ -3,38 +3,46 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import multiprocessing.spawn
 from collections.abc import Iterator
 from typing import Any, ClassVar, Self
 
 from disen_ops.compat import imports, structure
+from disen_ops.compat.deferred.fusing import Fuser
 from disen_ops.compat.mode import Interceptor
 from disen_ops.compat.optimizers import fusing_adam
 from disen_ops.compat.presence import Presence
 from disen_ops.compat.report import Report
 
 
-def accelerate() -> Acceleration:
+def accelerate(*, defer: bool = True) -> Acceleration:
     """Sends torch's sparse products to our kernels, and supplies torch_sparse and torch_scatter.
 
     On a CPU it also speeds up Adam and indexing by a long mask. Call it before the imports of the
     code to speed up. It holds for the calling thread until `undo()`, or the end of a `with` block.
     A second call returns the same object.
+
+    Args:
+        defer: whether large matrices of scores, and rows gathered for every edge, wait to be
+            reduced by a fused op.
     """
-    return Acceleration.active or Acceleration()
+    return Acceleration.active or Acceleration(defer=defer)
 
 
 class Acceleration:
     active: ClassVar[Acceleration | None] = None
 
-    def __init__(self) -> None:
+    def __init__(self, *, defer: bool) -> None:
+        self._defer = defer
         self._parts = parts = contextlib.ExitStack()
         parts.callback(structure.clear_cache)
         self._report = parts.enter_context(Report())
         parts.enter_context(imports.supplying())
         parts.enter_context(fusing_adam())
         parts.enter_context(_passing_to_workers(self))
-        parts.enter_context(Presence(Interceptor(self._report.profile)))
+        mode = Interceptor(self._report.profile, Fuser(self._report.script), defer=defer)
+        parts.enter_context(Presence(mode))
         Acceleration.active = self
 
     def report(self) -> str:
@@ -57,7 +65,7 @@ class Acceleration:
         return f"<disen_ops acceleration, {'on' if Acceleration.active is self else 'undone'}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return accelerate, ()
+        return functools.partial(accelerate, defer=self._defer), ()
 
 
 @contextlib.contextmanager

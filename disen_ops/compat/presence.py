@@ -29,7 +29,7 @@ class Presence(contextlib.ExitStack):
         self._knows_transformers = False
         self.enter_context(register_optimizer_step_post_hook(self._after_step))
         self.enter_context(modules.register_module_module_registration_hook(self._on_new_module))
-        mode.__enter__()
+        mode.__enter__()  # type: ignore[no-untyped-call]
         self.callback(self._remove)
 
     def _remove(self) -> None:
@@ -38,8 +38,9 @@ class Presence(contextlib.ExitStack):
         for _ in stack:
             overrides._pop_mode()
         for mode in stack:
-            if mode is not self._mode:
-                overrides._push_mode(mode)
+            overrides._push_mode(mode)
+            if mode is self._mode:
+                mode.__exit__(None, None, None)
 
     def _step_aside(self) -> bool:
         if overrides._get_current_function_mode() is not self._mode:
@@ -53,7 +54,7 @@ class Presence(contextlib.ExitStack):
         is_level = overrides._get_current_function_mode() is self._beneath
         if self._is_aside and is_level and threading.get_ident() == self._thread:
             self._is_aside, self._mode.idle_steps = False, 0
-            self._mode.__enter__()
+            self._mode.__enter__()  # type: ignore[no-untyped-call]
 
     def _after_step(self, *_: Any) -> None:
         """Seeing a call costs microseconds, which a model of many small calls would notice."""

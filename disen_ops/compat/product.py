@@ -24,11 +24,14 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, graph: Graph, x: Tensor, weight: Tensor | None) -> Tensor:
         ctx.graph = graph
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, weight)
         return propagate(graph, x, weight)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return None, None, None
         graph, (x, weight) = ctx.graph, ctx.saved_tensors
         grad_x = grad_weight = None
         if ctx.needs_input_grad[1]:

@@ -75,7 +75,7 @@ class Profile:
 
     def trace(self) -> None:
         """Notes that the autograd nodes made from now on are the current line's."""
-        self._calls.append((torch.autograd._get_sequence_nr(), self._script.current_line()))
+        self._calls.append((torch._C._autograd._get_sequence_nr(), self._script.current_line()))
         self.is_tracing = len(self._calls) < MAX_TRACED_CALLS
 
     @contextlib.contextmanager

@@ -3,6 +3,7 @@
 torch has no public test for most of this. The tests of `compat` fail if the private ones change.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -31,6 +32,12 @@ def is_plain() -> bool:
     )
 
 
+def compilations() -> set[int]:
+    """A number for each call of `torch.compile` so far."""
+    backends = getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", {})
+    return {key for key, backend in backends.items() if backend}
+
+
 def saved_tensors_hooks() -> Any:
     """The innermost pair, or None."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
@@ -46,6 +53,12 @@ def is_dense(value: object, dtype: torch.dtype = torch.float32) -> bool:
         and (value.is_cpu or value.is_cuda)
         and not value.is_nested
     )
+
+
+def is_on_default_stream(tensor: Tensor) -> bool:
+    """Which a CUDA graph's capture never is."""
+    device = tensor.device
+    return tensor.is_cpu or torch.cuda.current_stream(device) == torch.cuda.default_stream(device)
 
 
 def attempt(rule: Rule, *args: Any, **kwargs: Any) -> Any:

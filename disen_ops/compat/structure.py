@@ -1,7 +1,8 @@
 """Graphs for edge lists that callers pass afresh on every step.
 
 An edge list is recognised by its content, compared with a private copy. Identity and version
-counters would miss an edit made through `.data` or numpy.
+counters would miss an edit made through `.data` or numpy. On a GPU the answer means a wait, so
+there a tensor that was seen before is trusted, and the device checks it on its own.
 """
 
 import functools
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from disen_ops.common import transforms
+from disen_ops.compat.identity import Identity, identity_of
 from disen_ops.compat.product import product
 from disen_ops.functional import add_at
 from disen_ops.graph import Graph, sorted_edges
@@ -24,6 +26,7 @@ MAX_BYTES = 2 << 30
 MAX_OFFSET_BYTES = 128 << 20
 """Of what they take beyond `_EDGE_BYTES` an edge: few edges can span millions of rows."""
 _EDGE_BYTES = 76
+_UNSEEN_EDIT = "disen_ops.compat: a graph's index was edited through `.data` or a shared tensor"
 
 
 class Structure:
@@ -46,6 +49,7 @@ class Structure:
         self.slots = slots_of(sources, is_first) if graph.num_edges < len(cols) else None
         self.sources = sources if self.slots is None else None
         self.sole_owner: weakref.ref[Tensor] | None = None
+        self.last_seen_as: list[Identity | None] = []
         self._last_weighted: tuple[Tensor, Graph] | None = None
         if values is None:
             self.graph = graph
@@ -66,16 +70,39 @@ class Structure:
         same_kind = (shape, compressed) == (self.graph.shape, self.compressed)
         return same_kind and _same(cols, self.cols) and _same(rows, self.rows)
 
+    def was_seen(
+        self,
+        seen_as: list[Identity | None],
+        rows: Tensor,
+        cols: Tensor,
+        shape: tuple[int, int],
+        compressed: bool,
+    ) -> bool:
+        """`matches`, with no wait for the device."""
+        same_kind = (shape, compressed) == (self.graph.shape, self.compressed)
+        if not (same_kind and all(seen_as) and seen_as == self.last_seen_as):
+            return False
+        torch._assert_async((rows == self.rows).all() & (cols == self.cols).all(), _UNSEEN_EDIT)
+        return True
+
     def merged(self, values: Tensor) -> Tensor:
         """From the caller's order to the graph's, with repeats added."""
         if self.slots is not None:
             return add_at(values, self.slots, self.graph.num_edges)
         return values if self.sources is None else values.index_select(0, self.sources)
 
+    def spread(self, values: Tensor) -> Tensor:
+        """From the graph's order to the caller's."""
+        if self.slots is not None:
+            return values.index_select(0, self.slots)
+        if self.sources is None:
+            return values
+        return torch.empty_like(values).index_copy(0, self.sources.long(), values)
+
     def weighted(self, values: Tensor) -> Graph:
-        """The graph with constant `values`. The last are kept, as most callers pass them again."""
+        """The graph with constant `values`. A CPU keeps the last, as most callers repeat them."""
         last = self._last_weighted
-        if last is None or not _same(values, last[0]):
+        if last is None or not values.is_cpu or not _same(values, last[0]):
             with torch.inference_mode(False):
                 values = values.detach().clone()
                 last = self._last_weighted = values, self.graph.with_weight(self.merged(values))
@@ -160,8 +187,10 @@ def structure_of(
 ) -> Structure:
     """`owner` is the sparse tensor that holds the indices, if there is one."""
     key = rows, cols, shape, compressed
+    seen_as = [identity_of(rows, owner), identity_of(cols, owner)]
     with _lock:
-        found = next((known for known in _recent if known.matches(*key)), None)
+        found = next((known for known in _recent if known.was_seen(seen_as, *key)), None)
+        found = found or next((known for known in _recent if known.matches(*key)), None)
         if found is None:
             _forget_spent()
             with torch.inference_mode(False):  # or it could never be used in training
@@ -169,6 +198,7 @@ def structure_of(
             found.sole_owner = None if owner is None else weakref.ref(owner)
         elif found.sole_owner and (owner is None or found.sole_owner() is not owner):
             found.sole_owner = None
+        found.last_seen_as = seen_as
         if not _recent or _recent[0] is not found:
             _recent[:] = [found, *(known for known in _recent if known is not found)][
                 :MAX_STRUCTURES

@@ -1,0 +1,26 @@
+"""Knows an index on a GPU again without reading it, which would mean a wait for the device."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.utils.weak import WeakIdRef
+
+Identity = tuple[Any, ...]
+"""Equal for views of the same part of one tensor, until torch counts an edit of it."""
+
+
+def identity_of(tensor: Tensor, owner: Tensor | None = None) -> Identity | None:
+    """`owner` is the sparse tensor that it is a part of. None where the content must be read."""
+    if "_copy_of" in vars(tensor):
+        known: Identity | None = vars(tensor)["_copy_of"]
+        return known
+    if owner is None:
+        owner = tensor if tensor._base is None else tensor._base
+    if tensor.is_cpu or owner.is_inference():
+        return None
+    return WeakIdRef(owner), owner._version, tensor.data_ptr(), tensor.shape, tensor.stride()
+
+
+def pass_on(tensor: Tensor, copy: Tensor) -> None:
+    """Lets a private copy be known as its source was at this moment."""
+    vars(copy)["_copy_of"] = identity_of(tensor)
