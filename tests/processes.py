@@ -1,6 +1,7 @@
 """Python in a process of its own, alone or as torchrun's ranks."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,8 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork")
+INDUCTOR = "inductor" if sys.platform != "win32" or shutil.which("cl") else "aot_eager"
+"""torch.compile's default back end, where it has the compiler that it needs."""
 _LOOPBACK = {"linux": {"GLOO_SOCKET_IFNAME": "lo"}, "darwin": {"GLOO_SOCKET_IFNAME": "lo0"}}
 
 

@@ -44,7 +44,7 @@ def test_a_cuda_library_of_other_sources_is_not_loaded(tmp_path, monkeypatch):
 
 
 def test_an_error_in_the_library_reaches_python():
-    """On Windows it passes from one compiler's code to another's."""
+    """With MinGW or libc++, it passes from one C++ library to another."""
     with pytest.raises(ValueError, match="unit: v must be Float, not Double"):
         torch.ops.disen.unit(torch.ones(2, 3, dtype=torch.float64))
 

@@ -15,6 +15,7 @@ from torch.utils import _pytree
 from disen_ops import Graph, nn, propagate
 from disen_ops.graph import seal
 from tests.parity import random_graph, variable
+from tests.processes import INDUCTOR
 
 NAMES = [field.name for field in dataclasses.fields(Graph)]
 
@@ -173,7 +174,7 @@ def test_only_a_foreign_or_edited_graph_is_read_in_full():
         torch.compile(hop, fullgraph=True, backend="aot_eager")(graph, variable(16, 2))
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.long)])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param(INDUCTOR, marks=pytest.mark.long)])
 def test_compiled_code_sees_an_edit(backend):
     graph, x = fresh(), variable(9, 2)
     compiled = torch.compile(nn.LightConv(graph), fullgraph=True, backend=backend)

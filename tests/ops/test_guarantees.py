@@ -13,6 +13,7 @@ from disen_ops import Graph, backends, reference
 from disen_ops.backends.samples import all_samples
 from disen_ops.backends.selfcheck import converted, outcome
 from tests.parity import assert_parity, run, samples
+from tests.processes import INDUCTOR
 
 LOSSES = {"info_nce", "intra_domain_loss", "inter_domain_loss", "softmax_loss", "logsumexp_scores"}
 
@@ -226,7 +227,7 @@ def test_opcheck(op, arguments):
 def test_compiles_whole(op, arguments, backend, dynamic):
     torch.compiler.reset()
     function = getattr(disen_ops, op)
-    compiler = "aot_eager" if dynamic else "inductor"
+    compiler = "aot_eager" if dynamic else INDUCTOR
     compiled = torch.compile(function, fullgraph=True, dynamic=dynamic, backend=compiler)
     torch.testing.assert_close(outcome(compiled, arguments), outcome(function, arguments))
 
@@ -235,7 +236,7 @@ def test_compiles_whole(op, arguments, backend, dynamic):
 @pytest.mark.parametrize(
     ("op", "compiler"),
     [(op, "aot_eager") for op in samples() if "temperature" in samples()[op]]
-    + [("info_nce", "inductor")],
+    + [("info_nce", INDUCTOR)],
 )
 def test_nine_temperatures_compile(op, arguments, backend, compiler):
     torch.compiler.reset()

@@ -1,6 +1,7 @@
 """What the kernels must not allocate, and what training must not keep."""
 
 import itertools
+import platform
 
 import pytest
 import torch
@@ -68,6 +69,7 @@ def test_no_score_matrix(backend):
     assert all(0 < size < 4 * 4_000**2 / 5 for size in used), used
 
 
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it tunes glibc's allocator")
 def test_freed_tables_are_kept_only_up_to_a_bound():
     with host.keeping_freed_memory() as bound_growth:
         bound_growth()
