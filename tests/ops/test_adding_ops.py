@@ -1,6 +1,7 @@
 """The recipe in docs/adding-ops.md, run as it is written."""
 
 import re
+import sys
 import types
 from pathlib import Path
 from unittest import mock
@@ -22,14 +23,15 @@ PAGE = Path(__file__).parents[2] / "docs/adding-ops.md"
 @mock.patch.dict(kernels.ops)
 @mock.patch.dict(kernels.device_types)
 @mock.patch.object(choice, "override", None)
-def test_an_op_without_kernels_works_everywhere():
+def test_an_op_without_kernels_works_everywhere(monkeypatch):
     names = {"Graph": Graph, "Tensor": torch.Tensor, "Csr": Csr, "Checks": Checks}
     names |= {"choice": choice, "kernels": kernels}
     names |= {"registry": registry, "full_precision": full_precision}
     names |= {"graph": random_graph("skewed", 30, 20), "variable": variable}
     blocks = re.findall(r"```py\n(.*?)```", PAGE.read_text(), re.DOTALL)
     for name, code in zip(("reference", "sparse", "op", "selfcheck"), blocks, strict=True):
-        module = types.ModuleType(name)
+        module = types.ModuleType(f"added_{name}")
+        monkeypatch.setitem(sys.modules, module.__name__, module)  # the compiler imports it
         vars(module).update(names)
         exec(code, vars(module))
         names[name] = module

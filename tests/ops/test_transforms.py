@@ -94,6 +94,7 @@ def test_jvp_inside_compiled_code(backend):
 def test_the_eager_shortcut_builds_one_node_and_only_when_needed(backend):
     x, prototypes = torch.randn(5, 3), torch.randn(3, 4)
     assert disen_ops.intent_attention(x, prototypes).grad_fn is None
-    node = disen_ops.intent_attention(x, prototypes.requires_grad_()).grad_fn
+    out = disen_ops.intent_attention(x, prototypes.requires_grad_())
+    node = out.grad_fn  # which in torch 2.10 lives only as long as `out`
     assert node.name() == "intent_attentionBackward"
     assert [parent and parent.variable for parent, _ in node.next_functions] == [None, prototypes]
