@@ -99,8 +99,8 @@ def _candidates(torch: Torch) -> list[Path]:
     home = os.environ.get("CUDA_HOME")
     places = f"{home}/bin" if home else f"{os.environ.get('PATH', '')}:{_USUAL_HOME}/bin"
     found = [Path(system)] if (system := shutil.which("nvcc", path=places)) else []
-    for packages in (*sys.path, torch.folder.parent):
-        found += Path(packages).glob("nvidia/cu*/bin/nvcc")
+    for packages in (*map(Path, sys.path), torch.folder.parent):
+        found += packages.glob("nvidia/cu*/bin/nvcc")
     return found
 
 

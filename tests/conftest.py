@@ -32,7 +32,8 @@ def fresh_compile_cache(tmp_path_factory):
     """torch's cache does not notice when an op's outputs or gradients change. And the
     kernels' verdicts stay out of the user's own."""
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path_factory.mktemp("inductor"))
-    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    for name in ("XDG_CACHE_HOME", "WIN_PD_OVERRIDE_LOCAL_APPDATA"):
+        os.environ[name] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(autouse=True)

@@ -26,7 +26,8 @@ OPS = ["intent_attention", "propagate"]
 def new_gpu(monkeypatch, tmp_path):
     """Its samples are all small, and its clock gives each back end the same time."""
     small = samples.all_samples
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    for name in ("XDG_CACHE_HOME", "WIN_PD_OVERRIDE_LOCAL_APPDATA"):
+        monkeypatch.setenv(name, str(tmp_path / "cache"))
     monkeypatch.setattr(choice, "override", None)
     monkeypatch.setattr(samples, "all_samples", lambda scale="small": small())
     monkeypatch.setattr(proof, "_known", {})

@@ -41,7 +41,7 @@ def test_trains_resumes_recommends_and_reports(cli, simgcl):
     del sys.modules["simgcl"]
     _, out, err = cli("recommend", "run", "--user", "108", "--using", "model")
     assert (out.count("\n108,"), "scored by SimGCL" in err) == (10, True)
-    assert "SimGCL on films" in Path(cli("report", "run")[1].strip()).read_text()
+    assert "SimGCL on films" in Path(cli("report", "run")[1].strip()).read_text("utf-8")
     with pytest.raises(RunError, match="never imports code; give it with model="):
         _ = disen_ops.load("run").model
     with pytest.raises(RunError, match="never imports code"):

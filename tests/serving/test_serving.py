@@ -279,7 +279,7 @@ print(len(run.recommend("108", using="blend")), [m for m in {heavy} if m in sys.
     ],
 )
 def test_titles_are_read(run, tmp_path, text):
-    (file := tmp_path / "titles").write_text(text)
+    (file := tmp_path / "titles").write_text(text, "utf-8")
     assert read_titles(file, run) == {"film3/intent3": "Up, Again"}
 
 
@@ -306,4 +306,4 @@ def test_the_commands(cli, run):
     assert "a title for none" in cli("report", "run", "--item-names", "gone.txt")[0]
     pd.DataFrame({"item": FILMS.item.unique(), "title": "Some Film"}).to_csv("titles.csv")
     assert cli("report", "run", "--item-names", "titles.csv")[0] == 0
-    assert "because of Some Film" in Path("run/report.html").read_text()
+    assert "because of Some Film" in Path("run/report.html").read_text("utf-8")
