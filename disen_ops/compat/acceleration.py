@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any, ClassVar, Self
 
 from disen_ops.compat import imports, structure
+from disen_ops.compat.deferred import log_sums
 from disen_ops.compat.deferred.fusing import Fuser
 from disen_ops.compat.mode import Interceptor
 from disen_ops.compat.optimizers import fusing_adam
@@ -37,11 +38,12 @@ class Acceleration:
         self._defer = defer
         self._parts = parts = contextlib.ExitStack()
         parts.callback(structure.clear_cache)
+        parts.callback(log_sums.by_line.clear)
         self._report = parts.enter_context(Report())
         parts.enter_context(imports.supplying())
         parts.enter_context(fusing_adam())
         parts.enter_context(_passing_to_workers(self))
-        mode = Interceptor(self._report.profile, Fuser(self._report.script), defer=defer)
+        mode = Interceptor(self._report.profile, Fuser(), defer=defer)
         parts.enter_context(Presence(mode))
         Acceleration.active = self
 

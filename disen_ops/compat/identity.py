@@ -1,12 +1,23 @@
-"""Knows an index on a GPU again without reading it, which would mean a wait for the device."""
+"""Knows a tensor again: by its content, or on a GPU, where reading means a wait, by what it is."""
 
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdRef
 
 Identity = tuple[Any, ...]
 """Equal for views of the same part of one tensor, until torch counts an edit of it."""
+
+
+def have_same_content(a: Tensor, b: Tensor) -> bool:
+    if (a.device, a.dtype, a.shape) != (b.device, b.dtype, b.shape):
+        return False
+    if a.is_cpu and type(a) is type(b) is Tensor and a.dtype in (torch.int64, torch.float32):
+        # numpy is some times quicker, and `numpy()` would forbid resizing the tensors.
+        return np.array_equal(np.from_dlpack(a.detach()), np.from_dlpack(b.detach()))
+    return torch.equal(a, b)
 
 
 def identity_of(tensor: Tensor, owner: Tensor | None = None) -> Identity | None:

@@ -3,6 +3,7 @@
 import _thread
 import bisect
 import contextlib
+import gc
 import re
 import sys
 import time
@@ -56,7 +57,7 @@ class Profile:
         last = time.perf_counter()
         while self._is_running:
             before, last = last, time.perf_counter()
-            self._charge(list(outwards(sys._current_frames().get(self._thread))), last - before)
+            self._charge(list(outwards(_frame_of(self._thread))), last - before)
             time.sleep(INTERVAL)
 
     def _charge(self, stack: list[FrameType], seconds: float) -> None:
@@ -125,6 +126,17 @@ class Profile:
             for maker, share in shares.items():
                 seconds[maker or line] += spent * share / whole
         return seconds
+
+
+def _frame_of(thread: int) -> FrameType | None:
+    """Python 3.11 can deadlock if it collects garbage while it lists the threads' frames."""
+    if sys.version_info >= (3, 12) or not gc.isenabled():
+        return sys._current_frames().get(thread)
+    gc.disable()
+    try:
+        return sys._current_frames().get(thread)
+    finally:
+        gc.enable()
 
 
 def _nodes_behind(outputs: Any) -> set[Node]:

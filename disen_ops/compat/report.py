@@ -25,17 +25,22 @@ def count(call: str, *, sped_up: bool = True) -> None:
         report.script.add_caller()
 
 
+def current_line() -> Line | None:
+    """The innermost line of the script."""
+    return None if Report.active is None else Report.active.script.current_line()
+
+
 def note_fused(op: str) -> None:
-    """Notes that a deferred tensor ended in a fused op, at the script's current line."""
+    """Notes that a deferred tensor ended in a fused op."""
     count(op)
     if (report := Report.active) is not None:
-        report.fused[report.script.current_line(), op] += 1
+        report.fused[current_line(), op] += 1
 
 
 def note_computed(origin: Line | None, cause: str) -> None:
     """Notes that a tensor which was deferred at `origin` had to be computed after all."""
     if (report := Report.active) is not None:
-        report.computed[report.script.current_line(), cause, origin] += 1
+        report.computed[current_line(), cause, origin] += 1
 
 
 class Report:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from disen_ops.common import transforms
-from disen_ops.compat.identity import Identity, identity_of
+from disen_ops.compat.identity import Identity, have_same_content, identity_of
 from disen_ops.compat.product import product
 from disen_ops.functional import add_at
 from disen_ops.graph import Graph, sorted_edges
@@ -68,7 +68,9 @@ class Structure:
 
     def matches(self, rows: Tensor, cols: Tensor, shape: tuple[int, int], compressed: bool) -> bool:
         same_kind = (shape, compressed) == (self.graph.shape, self.compressed)
-        return same_kind and _same(cols, self.cols) and _same(rows, self.rows)
+        return (
+            same_kind and have_same_content(cols, self.cols) and have_same_content(rows, self.rows)
+        )
 
     def was_seen(
         self,
@@ -102,7 +104,7 @@ class Structure:
     def weighted(self, values: Tensor) -> Graph:
         """The graph with constant `values`. A CPU keeps the last, as most callers repeat them."""
         last = self._last_weighted
-        if last is None or not values.is_cpu or not _same(values, last[0]):
+        if last is None or not values.is_cpu or not have_same_content(values, last[0]):
             with torch.inference_mode(False):
                 values = values.detach().clone()
                 last = self._last_weighted = values, self.graph.with_weight(self.merged(values))
@@ -138,10 +140,6 @@ class Structure:
         if is_constant and values.dtype == x.dtype == torch.float32:
             return batched_product(self.weighted(values), x)
         return batched_product(self.graph, x, self.merged(values))
-
-
-def _same(a: Tensor, b: Tensor) -> bool:
-    return (a.device, a.dtype) == (b.device, b.dtype) and torch.equal(a, b)
 
 
 def gcn_weights(rows: Tensor, cols: Tensor, values: Tensor, nodes: int) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-N, D, E = 40, 8, 120
+N, D, E = 80, 8, 200
 
 
 class Doubled(torch.autograd.Function):
@@ -44,7 +44,7 @@ def assigned(x, key, value):
 
 # Each is an expression in the inputs, the latest large tensor `x`, and another, `y`.
 SCORES = """
-    a @ b.T; a.mm(a.t()); F.linear(a, b, v); torch.einsum('id,jd->ij', a, b); a[:30] @ b.T
+    a @ b.T; a.mm(a.t()); F.linear(a, b, v); torch.einsum('id,jd->ij', a, b); a[:60] @ b.T
     a.detach() @ b.detach().T; F.cosine_similarity(a[:, None], b[None], dim=-1)
 """
 SCORE_STEPS = """
@@ -57,7 +57,8 @@ SCORE_STEPS = """
     x / torch.outer(v, v).exp(); x / (x.sum(1, keepdim=True).abs() + 1); x.float().contiguous()
 """
 SCORE_ENDS = """
-    x.sum(1); x.sum(dim=0, keepdim=True); x.mean(); x.mean(-1); x.logsumexp(1); x.logsumexp(0)
+    x.sum(1); x.sum(dim=0, keepdim=True); x.mean(); x.mean(-1); x.logsumexp(1).mean()
+    x.exp().sum(1).log().sum(); x.logsumexp(1); x.logsumexp(0)
     x.diag(); x.diag(-2); x.diagonal().mean(); x[:, 1] * 2; x[labels, labels]; x[labels, -labels]
     x.gather(1, labels[:, None]); F.cross_entropy(x, labels); F.nll_loss(x, labels, reduction='sum')
     x.topk(3).values; x.sum(2); F.cross_entropy(x, labels + 1); x.logsumexp(1).mul_(2)
@@ -69,6 +70,8 @@ ROW_STEPS = """
     x * weights[:, None]; x.mul_(w[0]); x * y; x * b[cols]; x.softmax(-1); torch.cat([x, y], 1)
 """
 ROW_ENDS = """
+    torch.einsum('ehd,ehd->eh', x.view(E, 2, -1), y.reshape([-1, 2, D // 2]))
+    b.index_add(0, rows, torch.einsum('eh,ehd->ehd', a[cols, :2], x.view(E, 2, -1)).view(-1, D))
     x.sum(-1); (x * y).sum(1, keepdim=True); b.index_add(0, rows, x); F.cosine_similarity(x, y)
     torch.zeros(N, D).scatter_add_(0, cols[:, None].expand_as(x), x); x.norm(dim=1); x.sum(0)
     F.linear(x, w.view(-1, x.shape[1])[:1]); b.index_add(0, rows + 1, x); b.index_add_(0, rows, x)

@@ -13,7 +13,7 @@ from tests.parity import variable
 
 from .helpers import report_of_same_results, sped_up, with_gradients
 
-N, D = 48, 8
+N, D = 96, 8
 LABELS = torch.arange(N)
 small = pytest.mark.usefixtures("deferring_small")
 
@@ -54,7 +54,7 @@ def by_hand(a, b):
 
 SCORES = {
     "exp and sum": lambda a, b: torch.sum(torch.exp(torch.mm(a, b.T) / 0.2), axis=1).log(),
-    "all nodes": lambda a, b: torch.exp(a[:30].matmul(b.transpose(0, 1)) * 2).sum(-1),
+    "all nodes": lambda a, b: torch.exp(a[:70].matmul(b.transpose(0, 1)) * 2).sum(-1),
     "log_softmax": lambda a, b: torch.diag(F.log_softmax((a @ b.T) / 0.2, dim=1)),
     "softmax": lambda a, b: (a @ b.T).softmax(0).gather(1, LABELS.flip(0)[:, None]),
     "a column": lambda a, b: -(a @ b.T).log_softmax(-1)[:, 0],
@@ -79,7 +79,13 @@ def assert_fused(op, run):
 @pytest.mark.parametrize("name", SCORES)
 def test_scores(name):
     a, b = ((0.4 * torch.randn(N, D)).requires_grad_() for _ in range(2))
-    assert_fused("logsumexp_scores", lambda: with_gradients(SCORES[name](a, b), a, b))
+
+    def run():
+        """The rows' gradients are equal and then unequal, as a line learns which they are."""
+        outs = (reduce(SCORES[name](a, b)) for reduce in (torch.mean, *[torch.clone] * 3))
+        return [each for out in outs for each in with_gradients(out, a, b)]
+
+    assert_fused("logsumexp_scores", run)
 
 
 @small
@@ -132,7 +138,15 @@ def messages(x, w, rows, cols):
     return weighted.new_zeros(x.shape).scatter_add_(0, rows[:, None].expand_as(weighted), weighted)
 
 
+def in_heads(x, w, rows, cols):
+    queries, keys = ((x[ids] @ w).view([-1, 2, D // 2]) for ids in (rows, cols))
+    weights = torch.einsum("ehd, ehd -> eh", queries, keys).clamp(-1, 1).exp()
+    values = torch.einsum("eh, ehd -> ehd", weights, x[cols].view(-1, 2, D // 2))
+    return torch.zeros(x.shape).index_add_(0, rows, values.view([-1, D]))
+
+
 ROWS = {
+    "heads": ("propagate", in_heads),
     "masks": ("edge_dot", masks),
     "cosine": ("edge_dot", lambda x, w, r, c: F.cosine_similarity(x[r], x[c] @ w)),
     "embedding": ("edge_dot", lambda x, w, r, c: (F.embedding(r, x) * w[0] * x[c] / 3).sum(-1)),
@@ -228,3 +242,15 @@ def test_torch_s_compilers_take_a_deferred_tensor(tool):
 
 def sines(x):
     return x.sin().sum(0)
+
+
+@small
+def test_a_saved_view_of_an_edited_tensor_is_torch_s_error():
+    a, ids = variable(20, D), torch.randint(20, (200,))
+    with accelerate():
+        rows = a[ids]
+        dots = torch.einsum("ehd,ehd->eh", rows.view(200, 2, -1), rows.view(200, 2, -1))
+        rows.retain_grad()
+        rows.mul_(2)
+        with pytest.raises(RuntimeError, match="modified by an inplace"):
+            dots.sum().backward()

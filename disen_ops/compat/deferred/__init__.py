@@ -6,6 +6,7 @@ terms of small tensors, and lets a rule reduce them with a fused op. Whatever ha
 
     tensor.py, tape.py          the tensor, and torch's calls that wait
     scores.py, score_rules.py   a matrix of scores: its forms and their rules
-    rows.py                     a row for every edge: the same
+    log_sums.py                 its rows' log-sums, on the fused ops
+    rows.py, heads.py           a row for every edge: its forms and their rules
     rules.py, fusing.py         the table of rules, and how one is applied to a call
 """

@@ -14,7 +14,7 @@ from disen_ops.compat.deferred import rules
 from disen_ops.compat.deferred.forms import Form, require
 from disen_ops.compat.deferred.tape import Copies, Tape, found, listed, mapped
 from disen_ops.compat.deferred.tensor import Deferred, Recording, compute, promise_of
-from disen_ops.compat.lines import Line, Script
+from disen_ops.compat.lines import Line
 
 MAX_CALLS = 256
 """On one tape. A tensor that is used in every step would have it grow without end."""
@@ -28,8 +28,7 @@ Site = tuple[Line | None, bool]
 class Fuser:
     """Each method gives NotImplemented for a call that it leaves to torch."""
 
-    def __init__(self, script: Script) -> None:
-        self._script = script
+    def __init__(self) -> None:
         self._started: Counter[Site] = Counter()
         self._computed: Counter[Site] = Counter()
         self._tapes: weakref.WeakSet[Tape] = weakref.WeakSet()
@@ -43,7 +42,7 @@ class Fuser:
                 return NotImplemented
         except (TypeError, AttributeError, IndexError):  # arguments of another kind
             return NotImplemented
-        site = self._script.current_line(), torch.is_grad_enabled()
+        site = report.current_line(), torch.is_grad_enabled()
         is_futile = self._computed[site] >= max(PATIENCE, self._started[site] / 2)
         is_compiled = setting.compilations() - self._earlier_compilations  # it cannot trace ours
         if is_futile or is_compiled or not _can_defer(found(Tensor, (args, kwargs))):
@@ -57,6 +56,9 @@ class Fuser:
         """Applies the rule for a call on deferred tensors, if there is one."""
         if func in rules.ACCUMULATIONS:
             return self._accumulate(func, *args, **kwargs)
+        return self._follow(func, args, kwargs)
+
+    def _follow(self, func: Any, args: Any, kwargs: Any) -> Any:
         tensors = found(Tensor, (args, kwargs))
         promises = [promise for tensor in tensors if (promise := promise_of(tensor))]
         rule = rules.RULES.get((type(promises[0].form), func)) if promises else None
@@ -76,7 +78,7 @@ class Fuser:
             return NotImplemented
         with torch._C.DisableTorchFunction():
             zeros = out.new_zeros(()).expand(out.shape)
-        sums = self.follow(into_zeros, (zeros, *args[1:]), kwargs)
+        sums = self._follow(into_zeros, (zeros, *args[1:]), kwargs)
         return sums if sums is NotImplemented else add(out, sums)
 
     def settle(self) -> None:

@@ -14,6 +14,7 @@ from disen_ops.compat.deferred import forms
 from disen_ops.compat.deferred.forms import Form, as_operand, axis_of, is_by_column, require
 from disen_ops.compat.structure import structure_of
 from disen_ops.ops.edges import edge_dot
+from disen_ops.ops.unit import unit
 
 LEAST_WIDTH = 8
 """Narrower rows are gathered at once."""
@@ -35,14 +36,16 @@ class Rows(Form):
     def trimmed(self) -> Tensor:
         """The table with a used row in place of each unused one, whose NaN would spread."""
         require(self.weights is None)
-        if self.is_trimmed:
+        if self.is_trimmed or (self.table.is_cpu and self._is_finite()):
             return self.table
         is_used = self.ids.new_zeros(len(self.table), dtype=torch.bool)
         is_used.index_fill_(0, self.ids.long(), True)
-        if is_used.is_cpu and is_used.all():
-            return self.table
         own = torch.arange(len(self.table), device=self.ids.device)
         return self.table.index_select(0, own.where(is_used, self.ids[:1]))
+
+    def _is_finite(self) -> bool:
+        values = self.table.detach().flatten()
+        return bool(values.dot(values).isfinite())
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,7 @@ def is_large(table: Tensor, ids: Any) -> bool:
     if type(ids) is not Tensor or ids.dim() != 1 or table.dim() != 2:
         return False
     (count,), (height, width) = ids.shape, table.shape
-    return count > height and width >= LEAST_WIDTH and count * width >= forms.LEAST_VALUES
+    return count >= 2 * height and width >= LEAST_WIDTH and count * width >= forms.LEAST_VALUES
 
 
 def _ids_in(key: Any) -> Any:
@@ -115,11 +118,12 @@ def embedding(ids: Tensor, table: Tensor, **options: Any) -> Rows:
 
 def each_row(func: Any, rows: Rows, *args: Any, **kwargs: Any) -> Rows | Tensor:
     """A function of each row is applied once to the table, in place of once to every edge."""
+    require(kwargs.get("out") is None)
     table = rows.trimmed()
     is_in_place = kwargs.get("inplace") or func.__name__.endswith("_")
     table = func(table.clone() if is_in_place else table, *args, **kwargs)
     assert isinstance(table, Tensor)
-    require(table.dtype is torch.float32 and "out" not in kwargs)
+    require(table.dtype is torch.float32)
     if table.dim() == 2 and table.shape[1] >= LEAST_WIDTH:
         return Rows(table, rows.ids, is_trimmed=True)
     report.note_fused("rows of a table")
@@ -128,11 +132,20 @@ def each_row(func: Any, rows: Rows, *args: Any, **kwargs: Any) -> Rows | Tensor:
 
 def along_rows(func: Any, rows: Rows, *args: Any, **kwargs: Any) -> Rows | Tensor:
     """`each_row`, for a function that is told its axis."""
-    is_second = func not in (F.normalize, torch.norm, Tensor.norm)
+    is_second = func not in (torch.norm, Tensor.norm)
     require(axis_of(args[0] if args and is_second else kwargs.get("dim")) == 1)
-    return each_row(
-        func, rows, *args, **{k: v for k, v in kwargs.items() if (k, v) != ("out", None)}
-    )
+    return each_row(func, rows, *args, **kwargs)
+
+
+def normalize(rows: Rows, p: float = 2, dim: Any = 1, eps: float = 1e-12, out: None = None) -> Rows:
+    require(axis_of(dim) == 1 and out is None)
+    table = rows.trimmed()
+    # `unit` takes one pass where torch takes ten, but it has no `eps`.
+    if p == 2 and table.is_cpu:
+        is_short = torch.linalg.vector_norm(table.detach(), dim=1) <= max(eps, 1e-12)
+        if not (is_short.any() and is_short.index_select(0, rows.ids).any()):
+            return Rows(unit(table), rows.ids, is_trimmed=True)
+    return Rows(F.normalize(table, p, eps=eps), rows.ids, is_trimmed=True)
 
 
 def times_matrix(func: Any, rows: Rows, matrix: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -191,8 +204,7 @@ def dots(products: Products, dim: Any, keepdim: bool = False) -> Tensor:
 
 
 def cosines(x1: Rows, x2: Rows, dim: Any = 1, eps: float = 1e-8) -> Tensor:
-    left, right = (Rows(F.normalize(x.trimmed(), eps=eps), x.ids) for x in (x1, x2))
-    return dots(Products(left, right), dim)
+    return dots(multiply(normalize(x1, eps=eps), normalize(x2, eps=eps)), dim)  # type: ignore[arg-type]
 
 
 def add_by_index(zeros: Tensor, dim: Any, index: Tensor, source: Rows) -> Tensor:

@@ -13,9 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from disen_ops.compat.deferred import rows
+from disen_ops.compat.deferred import heads, rows
 from disen_ops.compat.deferred import score_rules as scores
 from disen_ops.compat.deferred.forms import Known
+from disen_ops.compat.deferred.heads import Heads
 from disen_ops.compat.deferred.rows import Joined, Products, Rows
 from disen_ops.compat.deferred.scores import Blocks, Distances, Masked, Scores
 from disen_ops.compat.setting import Rule
@@ -80,7 +81,14 @@ _RULES: list[tuple[Any, str, Rule]] = [
     ((Rows, Products), _MUL, rows.multiply),
     ((Rows, Products), _DIV, rows.divide),
     (Rows, _CAT, rows.concatenate),
+    (Rows, "normalize", rows.normalize),
     (Rows, "cosine_similarity", rows.cosines),
+    (Rows, "index_add", rows.add_by_index),
+    (Rows, "scatter_add", rows.add_by_scatter),
+    ((Rows, Heads), "view reshape", heads.reshape),
+    (Heads, _MUL, heads.multiply),
+    (Heads, "einsum", heads.einsum),
+    (Heads, "index_add", heads.add_by_index),
     (Products, "sum", rows.dots),
     (Joined, "linear", rows.linear_of_parts),
 ]
@@ -89,7 +97,7 @@ _RULES: list[tuple[Any, str, Rule]] = [
 _RULES_OF_ANY_FUNCTION: list[tuple[Any, str, Rule]] = [
     (Known, "sum mean exp log neg add sub mul div clone __rsub__ __rtruediv__", scores.read),
     (Rows, _ACTIVATIONS, rows.each_row),
-    (Rows, "normalize norm sum softmax", rows.along_rows),
+    (Rows, "norm sum softmax", rows.along_rows),
     (Rows, f"{_MATMUL} linear", rows.times_matrix),
 ]
 
@@ -117,10 +125,10 @@ RULES: dict[tuple[type, Any], Rule] = {
 PRODUCTS = set(_spellings(f"{_MATMUL} linear einsum"))
 RESHAPES = set(_spellings(_RESHAPE))
 
-ACCUMULATIONS: dict[Any, tuple[Any, Any]] = {}
-"""For a sum of rows into a tensor: the call that sums them into zeros, and how to add that."""
-for _name, _rule in (("index_add", rows.add_by_index), ("scatter_add", rows.add_by_scatter)):
-    _into_zeros = getattr(torch.ops.aten, _name).default
-    RULES[Rows, _into_zeros] = _rule
-    ACCUMULATIONS |= dict.fromkeys(_spellings(_name), (_into_zeros, Tensor.add))
-    ACCUMULATIONS |= dict.fromkeys(_spellings(f"{_name}_"), (_into_zeros, Tensor.add_))
+# For a sum of rows into a tensor: the call that sums them into zeros, and how to add that.
+ACCUMULATIONS: dict[Any, tuple[Any, Any]] = {
+    func: (getattr(torch, name), add)
+    for name in ("index_add", "scatter_add")
+    for suffix, add in (("", Tensor.add), ("_", Tensor.add_))
+    for func in _spellings(name + suffix)
+}

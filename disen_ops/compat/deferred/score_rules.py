@@ -28,7 +28,7 @@ Matrix = Scores | Blocks
 
 def is_large(rows: int, columns: int, width: int) -> bool:
     """Whether the matrix is large, and far larger than its factors."""
-    least = max(forms.LEAST_VALUES, 2 * (rows + columns) * width)
+    least = max(forms.LEAST_VALUES, 4 * (rows + columns) * width)
     return rows * columns >= least and 0 < width <= MAX_WIDTH
 
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from disen_ops.compat import report
 from disen_ops.compat.deferred.forms import Form, is_by_column, require
-from disen_ops.ops.info_nce import info_nce
-from disen_ops.ops.logsumexp_scores import logsumexp_scores
+from disen_ops.compat.deferred.log_sums import habits, log_sums
+
+HEAVY_SHARE = 0.9
 
 Amount = float | Tensor
 """A number, or a tensor that is broadcast over the matrix."""
@@ -118,35 +118,40 @@ class Scores(Form):
         require(self.curve is None)
         if self.diagonal is None:
             return self._log_sums()
-        return torch.logaddexp(self._log_sums_off_diagonal(), self.diagonal)
+        return torch.logaddexp(self._log_sums(off_diagonal=True), self.diagonal)
 
     def sums(self) -> Tensor:
         """[B, 1]."""
-        count = len(self.b)
-        if self.curve is torch.exp and len(self.a) == count:
-            # Scripts subtract the diagonal again. It may dwarf the rest, so it must cancel exactly.
-            rest = self._log_sums_off_diagonal().exp() * self.factor + self.offset * (count - 1)
-            return rest + self.on_diagonal()
-        require(self.diagonal is None)
         if self.curve is torch.exp:
-            return self._log_sums().exp() * self.factor + self.offset * count
+            return self._sums_of_exponentials()
+        require(self.diagonal is None)
         if self.curve is None:
-            return self.a @ self.b.sum(dim=0)[:, None] + self.shift * count
+            return self.a @ self.b.sum(dim=0)[:, None] + self.shift * len(self.b)
         require(self.curve is torch.square and _is_zero(self.shift))
         squares = (self.a @ (self.b.T @ self.b) * self.a).sum(dim=1, keepdim=True)
-        return squares * self.factor + self.offset * count
+        return squares * self.factor + self.offset * len(self.b)
 
-    def _log_sums(self) -> Tensor:
-        report.note_fused("logsumexp_scores")
-        return logsumexp_scores(self.a, self.b)[:, None] + self.shift
+    def _sums_of_exponentials(self) -> Tensor:
+        """Scripts subtract the diagonal again. If it dwarfs the rest it must cancel exactly, so
+        then it is added apart. A GPU is not waited for to find that out."""
+        count, known = len(self.b), habits()
+        is_square = len(self.a) == count
+        is_apart = self.diagonal is not None or not self.a.is_cpu or known.wants_diagonal_apart
+        if not (is_square and is_apart):
+            logs = self._log_sums()
+            if not is_square or self._largest_share_of_diagonal(logs) < HEAVY_SHARE:
+                return logs.exp() * self.factor + self.offset * count
+            known.has_heavy_diagonal = True
+        rest = self._log_sums(off_diagonal=True).exp()
+        return rest * self.factor + self.offset * (count - 1) + self.on_diagonal()
 
-    def _log_sums_off_diagonal(self) -> Tensor:
-        report.note_fused("logsumexp_scores")
-        a, b = self.a, self.b
-        losses = info_nce(
-            a, b, temperature=1.0, reduction="none", normalize=False, exclude_positive=True
-        )
-        return (losses + (a * b).sum(dim=1))[:, None] + self.shift
+    def _largest_share_of_diagonal(self, logs: Tensor) -> float:
+        with torch.no_grad():
+            own = (self.a * self.b).sum(dim=1, keepdim=True) + self.shift
+            return (own - logs).max().exp().item()
+
+    def _log_sums(self, *, off_diagonal: bool = False) -> Tensor:
+        return log_sums(self.a, self.b, off_diagonal=off_diagonal)[:, None] + self.shift
 
 
 @dataclass(frozen=True)

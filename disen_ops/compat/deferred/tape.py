@@ -75,7 +75,10 @@ class Tape:
         """An edit through `.data` or numpy changes torch's gradients. A GPU is not waited for."""
         pairs = ((source(), copy) for source, copy in self.sources if copy.is_cpu)
         with torch._C.DisableTorchFunction():
-            return all(now is None or torch.equal(_core(now), _core(then)) for now, then in pairs)
+            return all(
+                now is None or identity.have_same_content(_core(now), _core(then))
+                for now, then in pairs
+            )
 
     @contextlib.contextmanager
     def trying(self) -> Iterator[None]:

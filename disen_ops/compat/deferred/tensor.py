@@ -27,6 +27,7 @@ _MAY_NEED_NO_VALUES = {
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES.split()),
     *(getattr(Tensor, name) for name in _METHODS.split()),
     F.dropout,
+    Tensor._backward_hooks.__set__,  # type: ignore[union-attr]  # autograd resets it, under a lock
 }
 """If one of these does need them, it comes to `__torch_dispatch__`."""
 _FACTORIES = {op.default for op in (aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty)}
