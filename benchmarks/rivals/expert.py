@@ -35,7 +35,7 @@ def _gram_distances(z):
 def uncut(offsets, cols):
     """On a CPU it sums a hub's edges in one go, which is quicker and less exact."""
     csr = Csr(offsets, cols)
-    csr.is_cut = not cols.is_cpu
+    csr.hubs = {}
     return csr
 
 

@@ -10,7 +10,7 @@ from disen_ops.backends.torch import blocks
 
 _CHUNK = 128
 """A GPU thread sums a bag's edges one by one, so a popular item's are cut into bags of this."""
-_LONGEST = 4096  # a longer sum in float32 would drift, so a CPU cuts it too
+_LONGEST = 4096  # a longer sum in float32 would drift
 
 
 class Csr:
@@ -28,8 +28,13 @@ class Csr:
         if self.edges == 0:
             return x.new_zeros(self.rows, x.shape[1])
         weight, x = weight.contiguous(), x.contiguous()
-        if not self.is_cut:
-            return _bags(self.cols, x, self.offsets, weight)
+        if blocks.on_cpu(x):
+            out = _bags(self.cols, x, self.offsets, weight)
+            for row, edges in self.hubs.items():  # again, in bags
+                cols = self.cols[edges]
+                cuts = torch.arange(0, len(cols) + _CHUNK, _CHUNK, device=x.device).int()
+                out[row] = _bags(cols, x, cuts.clamp_(max=len(cols)), weight[edges]).sum(dim=0)
+            return out
         sums, rest = self._partly_summed(x, weight)
         if len(x) > _CHUNK * _LONGEST:  # a hub may then have too many bags for one sum
             sums, rest = rest._partly_summed(sums)
@@ -41,11 +46,12 @@ class Csr:
         return _bags(self.cols, x, cuts, weight), Csr(firsts, chunks)
 
     @functools.cached_property
-    def is_cut(self) -> bool:
-        """Whether rows are summed in several bags."""
-        if not blocks.on_cpu(self.cols):
-            return True
-        return self.edges > _LONGEST and int(self.offsets.diff().max()) > _LONGEST
+    def hubs(self) -> dict[int, slice]:
+        """The edges of each row that is too long for one sum."""
+        if self.edges <= _LONGEST or self.offsets.diff().max() <= _LONGEST:
+            return {}
+        rows = (self.offsets.diff() > _LONGEST).nonzero()[:, 0].tolist()
+        return {row: slice(*self.offsets[row : row + 2].tolist()) for row in rows}
 
     @functools.cached_property
     def _chunks(self) -> tuple[Tensor, Tensor, Tensor]:
