@@ -61,6 +61,17 @@ class Gather {
     });
   }
 
+  // `sum` for each of some whole rows. Most rows are short, so the steps between them count.
+  __attribute__((noinline)) void sum_rows(int64_t first, int64_t last, const float* weights,
+                                          const float* table, float* out, bool add) const {
+    const Gather local = *this;  // so that its fields can stay in registers across stores
+    for (int64_t row = first; row < last; ++row) {
+      const int64_t begin = local.graph_.offsets[row], end = local.graph_.offsets[row + 1];
+      local.sum(begin, end, weights + begin * local.heads(), table, out + row * local.stride(),
+                add);
+    }
+  }
+
   // out[edge - begin][head] = own[head] . table[col][head]
   DISEN_INLINE void dots(int64_t begin, int64_t end, const float* own, const float* table,
                          float* out) const {
@@ -108,12 +119,13 @@ class Gather {
   }
 
   DISEN_INLINE int64_t heads() const { return kPlain ? 1 : heads_; }
+  DISEN_INLINE int64_t stride() const { return kPlain ? V * kLanes : heads_ * width_; }
 
   template <int kVectors>
   DISEN_INLINE const float* fetch(const float* table, int64_t edge, int64_t end) const {
-    const int64_t stride = kPlain ? V * kLanes : heads_ * width_;
-    prefetch(table + cols_ahead(graph_, end, kVectors * kLanes)[edge] * stride, kVectors * kLanes);
-    return table + graph_.cols[edge] * stride;
+    prefetch(table + cols_ahead(graph_, end, kVectors * kLanes)[edge] * stride(),
+             kVectors * kLanes);
+    return table + graph_.cols[edge] * stride();
   }
 
   template <int N, class Last>

@@ -4,6 +4,8 @@
 // is cut into pieces that are added in a fixed order, so the bits do not depend on the threads.
 #pragma once
 
+#include <type_traits>
+
 #include "common/csr.h"
 #include "common/far_rows.h"
 #include "common/workers.h"
@@ -15,6 +17,7 @@ constexpr int64_t kRowCost = 4;       // a row's overhead, in edges
 
 constexpr auto kNoFinish = [](int64_t, int64_t, int) {};
 constexpr auto kNoLater = [](int64_t, int64_t) {};
+struct NoRun {};
 
 class RowTasks {
  public:
@@ -33,8 +36,11 @@ class RowTasks {
   // piece(row, begin, end, slot) on every row, in pieces of at most kTaskEdges edges; then
   // whole(first, last, worker) on a task's rows that are no hubs. The slot is the task, or for a
   // far row the worker, whose later(row, slot) follows each piece but the row's first.
-  template <class Piece, class WholeRows, class Later = decltype(kNoLater)>
-  void visit(const Piece& piece, const WholeRows& whole, const Later& later = kNoLater) const {
+  //
+  // run(first, last), if given, may stand for the pieces of rows that are all in one piece.
+  template <class Piece, class WholeRows, class Later = decltype(kNoLater), class Run = NoRun>
+  void visit(const Piece& piece, const WholeRows& whole, const Later& later = kNoLater,
+             const Run& run = {}) const {
     const int64_t* offsets = graph_.offsets;
     far_.visit(context_, workers_, kTaskEdges,
                [&](int64_t row, int64_t begin, int64_t end, int worker) {
@@ -48,16 +54,25 @@ class RowTasks {
         const int64_t skipped = round_up(task * kTaskEdges - position(first - 1), kTaskEdges);
         if (offsets[first - 1] + skipped < begin) begin = offsets[--row] + skipped;
       }
+      // A hub is longer than a task, so one that begins here can only be the task's last row.
+      const int64_t end = last > first && is_hub(last - 1) ? last - 1 : last;
+      if constexpr (!std::is_same_v<Run, NoRun>) {
+        if (!far_.flags()) {
+          pieces(piece, row, first, begin, graph_.edges, task, nullptr);
+          run(first, end);
+          row = end, begin = offsets[end];
+        }
+      }
       pieces(piece, row, last, begin, graph_.edges, task, far_.flags());
-      // A hub is longer than a task, so it can only be the task's last row.
-      whole(first, last > first && is_hub(last - 1) ? last - 1 : last, worker);
+      whole(first, end, worker);
     });
   }
 
   // piece(row, begin, end, into) writes the sum over those edges, `width` floats, to `into`.
   // finish(first, last, worker) then sees each row of `out` once, complete and still in cache.
-  template <class Piece, class Finish>
-  void sum(float* out, int64_t width, const Piece& piece, const Finish& finish) const {
+  template <class Piece, class Finish, class Run = NoRun>
+  void sum(float* out, int64_t width, const Piece& piece, const Finish& finish,
+           const Run& run = {}) const {
     // A hub's first piece goes to the output; a task holds at most one later piece.
     const bool may_cut = graph_.edges > kTaskEdges;
     const bool has_later_pieces = may_cut || far_.flags();
@@ -70,11 +85,11 @@ class RowTasks {
         finish,
         [=](int64_t row, int64_t slot) {
           add_row(out + row * width, later + slot * width, 1, width);
-        });
-    for (int64_t task = 0, first = 0, last; may_cut && task < tasks_; ++task, first = last) {
-      last = first_row(task + 1);
-      const int64_t row = last - 1;
-      if (last == first || !is_hub(row)) continue;
+        },
+        run);
+    for (int64_t task = 0; may_cut && task < tasks_; ++task) {
+      const int64_t row = first_row(task + 1) - 1;
+      if (row < first_row(task) || !is_hub(row)) continue;
       for (int64_t part = 1; !far_.has(row) && part < ceil_div(degree(row), kTaskEdges); ++part) {
         add_row(out + row * width, later + (task + part) * width, 1, width);
       }
@@ -89,7 +104,8 @@ class RowTasks {
         tasks_(ceil_div(position(graph.rows), kTaskEdges)),
         workers_(workers_for(context, tasks_,
                              1.0 * graph.edges * edge_work + 1.0 * graph.rows * row_work)),
-        far_(context, graph, width) {}
+        far_(context, graph, width),
+        firsts_(tasks_ > 1 ? find_first_rows() : nullptr) {}
 
   // A piece of each row up to `last` that is not `skipped`, within the edges from `begin` to `end`.
   // Not inlined, or every kernel would be compiled twice.
@@ -109,13 +125,19 @@ class RowTasks {
   bool is_hub(int64_t row) const { return degree(row) > kTaskEdges; }
 
   // The first row that begins in or after a task.
-  int64_t first_row(int64_t task) const {
-    int64_t low = 0, high = graph_.rows;
-    while (low < high) {
-      const int64_t middle = (low + high) / 2;
-      position(middle) < task* kTaskEdges ? low = middle + 1 : high = middle;
+  int64_t first_row(int64_t task) const { return firsts_ ? firsts_[task] : task * graph_.rows; }
+
+  // Beforehand, and each near the last: amid the gathers, a search would miss the cache throughout.
+  const int32_t* find_first_rows() const {
+    int32_t* firsts = scratch<int32_t>(context_, tasks_ + 1);
+    for (int64_t task = 0, low = 0; task <= tasks_; ++task) {
+      for (int64_t high = smaller(graph_.rows, low + kTaskEdges / kRowCost); low < high;) {
+        const int64_t middle = (low + high) / 2;
+        position(middle) < task* kTaskEdges ? low = middle + 1 : high = middle;
+      }
+      firsts[task] = low;
     }
-    return low;
+    return firsts;
   }
 
   Context& context_;
@@ -123,6 +145,7 @@ class RowTasks {
   const int64_t tasks_;
   const int workers_;
   const FarRows far_;
+  const int32_t* const firsts_;  // [tasks + 1]; null for one task
 };
 
 }  // namespace disen::DISEN_BACKEND

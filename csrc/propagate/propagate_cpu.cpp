@@ -19,6 +19,9 @@ void multiply(const RowTasks& tasks, const SparseProduct& product, FinishRows fi
         },
         [=](int64_t first, int64_t last, int worker) {
           if (finish) finish(closure, first, last, worker);
+        },
+        [&](int64_t first, int64_t last) {
+          gather.sum_rows(first, last, product.weight, product.x, product.out, product.add);
         });
   });
 }
