@@ -44,6 +44,8 @@ class Setup:
         learned = sorted((name, p) for name, p in model.named_parameters() if p.requires_grad)
 
         def call():
+            if not model.training:
+                torch.manual_seed(0)  # the softmax's groups
             with way():
                 terms = trainer.step(self.batch)
             model.train()

@@ -37,10 +37,9 @@ def converted(
             return value.clone_state()
         if isinstance(value, tuple):
             return tuple(map(convert, value))
-        if dataclasses.is_dataclass(value):
-            return type(value)(
-                *(convert(getattr(value, f.name)) for f in dataclasses.fields(value))
-            )
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            fields = {f.name: convert(getattr(value, f.name)) for f in dataclasses.fields(value)}
+            return dataclasses.replace(value, **fields)
         if not isinstance(value, Tensor):
             return value
         copy = value.detach().to(device, dtype if value.is_floating_point() else None, copy=True)

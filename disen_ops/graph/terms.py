@@ -57,7 +57,7 @@ class Walk:
 
     def scores_of(self, sums: Tensor) -> Tensor:
         """The scores, from some dense rows of the product."""
-        shares = sums * (sums.norm(dim=1, keepdim=True).square() + 1e-30).rsqrt()
+        shares: Tensor = sums * (sums.norm(dim=1, keepdim=True).square() + 1e-30).rsqrt()
         return (shares.sqrt_() if self.root else shares).mul_(self.weight)
 
 

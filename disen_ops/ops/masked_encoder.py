@@ -49,7 +49,8 @@ def masked_encoder(
     inputs = graph, tables, prototypes, layers, local_mask, intent_mask and bool(prototypes)
     if has_kernel(*inputs):
         return _fused(*inputs, rows)
-    return reference.masked_encoder_with(*_PARTS, *inputs, rows)
+    arguments = *_PARTS, *inputs, rows
+    return reference.masked_encoder_with(*arguments)
 
 
 def has_kernel(
