@@ -36,7 +36,8 @@ class AllItemRanking:
         # Ties go to the lower id, and low ids are often popular: so ids are shuffled.
         order = torch.randperm(masked.shape[1], generator=torch.Generator().manual_seed(0))
         self.order = order.to(masked.device)
-        self.places = self.order.argsort()
+        places = torch.empty_like(order).index_copy_(0, order, torch.arange(len(order)))
+        self.places = places.to(self.order.device)
         self.blocks = in_blocks(self.users, masked.degrees()[self.users])
         self._last_excluded: tuple[Tensor, Graph] | None = None
 
