@@ -127,7 +127,7 @@ def scale(found):
             *case,
             *(number(1e3 * step[way]) for way in ways),
             f"**{step['one'] / step['ranks']:.2f}x**",
-            f"{step['largest_share']:.1%}",
+            number(step["bytes"] / 1e6),
         ]
         for case, step in cases("ranks ")
     )
@@ -165,7 +165,7 @@ def scale(found):
                 "Two ranks",
                 "Two threads",
                 "Ranks' gain",
-                "Edges held",
+                "MB summed",
             ],
             ranked,
         ),

@@ -11,10 +11,11 @@ import torch
 import torch.distributed as dist
 
 from disen_ops.cli import host
+from disen_ops.common import ranks
 from disen_ops.models import MODELS
-from disen_ops.nn import GraphHolder
 from disen_ops.training import distributed
 from disen_ops.training.building import built
+from disen_ops.training.division import Division
 from disen_ops.training.trainer import Trainer
 
 from . import graphs
@@ -23,45 +24,49 @@ CPU, WARM_UP, ROUNDS = torch.device("cpu"), 1, 3
 ALL_CORES = os.sched_getaffinity(0)
 
 
-def trainer_for(model, preset, data):
-    config = MODELS[model].config_class.preset(preset)
-    split = graphs.game_video() if model == "disco" else graphs.split(data)
-    config = config.updated({"dim": 128}) if data == "generated_20m" else config  # as `fit` does
-    return Trainer(built(MODELS[model], split, config, 0, CPU), split, config, 0)
+def stepper(kind, data, config):
+    """A function that takes a step, and gives its seconds."""
+    trainer = Trainer(built(kind, data, config, 0, CPU, started=False), data, config, 0)
+    batches = itertools.chain.from_iterable(itertools.repeat(trainer.batches))
+
+    def seconds(turn):
+        with trainer.stream.seeded(turn):
+            start = time.perf_counter()
+            trainer.step(next(batches))
+            return time.perf_counter() - start
+
+    return seconds
 
 
-def seconds(trainer, batches):
-    start = time.perf_counter()
-    trainer.step(next(batches))
-    return time.perf_counter() - start
-
-
-def edges(trainer):
-    holders = [m for m in trainer.model.modules() if isinstance(m, GraphHolder)]
-    return sum(getattr(h.graph, "own", h.graph).num_edges for h in holders)
+def bytes_summed(step):
+    """The size of all that a step sums over the ranks."""
+    sizes, add_up = [], ranks.add_up
+    ranks.add_up = lambda tensors: (sizes.extend(t.nbytes for t in tensors), add_up(tensors))
+    step(0)
+    ranks.add_up = add_up
+    return sum(sizes)
 
 
 @host.keeping_freed_memory()
-def race(*case):
-    whole, part = trainer_for(*case), trainer_for(*case)
-    distributed.keep_share(part)
-    batches = [itertools.chain.from_iterable(itertools.repeat(t.batches)) for t in (whole, part)]
+def race(model, preset, name):
+    kind = MODELS[model]
+    data = graphs.game_video() if model == "disco" else graphs.split(name)
+    config = kind.config_class.preset(preset)
+    config = config.updated({"dim": 128}) if name == "generated_20m" else config  # as `fit` does
+    part = stepper(kind, Division.of(kind, data).share(data), config)
+    whole = stepper(kind, data, config) if dist.get_rank() == 0 else lambda turn: 0
     times = {"one": [], "threads": [], "ranks": []}
     own_cores = os.sched_getaffinity(0)
     for turn in range(WARM_UP + ROUNDS):
         os.sched_setaffinity(0, ALL_CORES)  # a process alone is not held to a rank's core
-        for name, threads in (("threads", dist.get_world_size()), ("one", 1)):
+        for way, threads in (("threads", dist.get_world_size()), ("one", 1)):
             torch.set_num_threads(threads)
-            with whole.stream.seeded(turn):
-                times[name].append(seconds(whole, batches[0]) if dist.get_rank() == 0 else 0)
+            times[way].append(whole(turn))
         os.sched_setaffinity(0, own_cores)
         dist.barrier()
-        with part.stream.seeded(turn):
-            times["ranks"].append(seconds(part, batches[1]))
-    held = torch.tensor(edges(part) / edges(whole))
-    dist.all_reduce(held, dist.ReduceOp.MAX)
-    medians = {name: statistics.median(each[WARM_UP:]) for name, each in times.items()}
-    return medians | {"largest_share": held.item()}
+        times["ranks"].append(part(turn))
+    medians = {way: statistics.median(each[WARM_UP:]) for way, each in times.items()}
+    return medians | {"bytes": bytes_summed(part)}
 
 
 if __name__ == "__main__":

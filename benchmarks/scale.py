@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -105,16 +106,17 @@ def whole_commands():
         }
 
 
+def torchrun(ranks):
+    """Python's arguments before `-m`. Each rank gets one thread."""
+    os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+    launch = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
+    return [*launch, f"--nproc-per-node={ranks}"] if ranks > 1 else []
+
+
+@mock.patch.dict(os.environ)
 def on_two_ranks(case):
-    launch = [
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
-    command = [sys.executable, "-m", *launch, "-m", "benchmarks.ranked_step", *case.split()]
-    local = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    return json.loads(subprocess.check_output(command, env=os.environ | local))
+    command = [sys.executable, *torchrun(2), "-m", "benchmarks.ranked_step", *case.split()]
+    return json.loads(subprocess.check_output(command))
 
 
 if __name__ == "__main__":

@@ -58,7 +58,6 @@ def fit(
     from disen_ops.training import distributed
 
     # None of these is needed to load a run.
-    from disen_ops.training.finishing import finish
     from disen_ops.training.plan import Request
 
     shared = distributed.launched() and not alone
@@ -70,10 +69,12 @@ def fit(
                 resume |= overwrite or "metrics.json" not in RunFolder(out).manifest()
         job = Job(None if out is None else RunFolder(out), checked_device(device), shared=shared)
         ending = {"compare": compare, "refit": refit}
-        request = Request((data, other), model, config, preset, seed, settings, job.device, ending)
+        request = Request(
+            (data, other), model, config, preset, seed, settings, job.device, ending, shared
+        )
         stack.enter_context(job.started(request, resume=resume, overwrite=overwrite))
         run, best_epoch, steps = job.train(callback, Recommender)
-        finish(run, best_epoch, steps, **job.plan.description["ending"])
+        job.finish(run, best_epoch, steps)
         if job.folder and job.out:
             saving.stage_result(run, job.folder)
             job.commit()

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from disen_ops.common import ranks
 from disen_ops.randomness import generator
 
 
@@ -28,6 +29,14 @@ def distinct(ids: Tensor, size: int) -> tuple[Tensor, Tensor | None]:
         return ids.unique(), None
     present = ids.new_zeros(size, dtype=torch.bool).index_fill_(0, ids, True)
     return present.nonzero_static(size=min(len(ids), size), fill_value=0)[:, 0], present.sum()
+
+
+def job_sum(values: Tensor) -> Tensor:
+    """`values.sum()`, for a loss that is a sum over users or over a batch, and not a mean.
+
+    Under torchrun a rank has only its own of those, so the other ranks' sums are added.
+    """
+    return ranks.total(values.sum()) if ranks.are_together() else values.sum()
 
 
 def noise_like(x: Tensor) -> Tensor:

@@ -86,8 +86,13 @@ def edge_softmax(graph: Graph, scores: Tensor) -> Tensor:
 @full_precision()
 def routing_weights(graph: Graph, logits: Tensor) -> Tensor:
     """Each edge's softmax over its [E, K] logits, divided by the roots of its ends' degrees."""
-    (heads, tails), shares = graph.edges(), logits.softmax(dim=1)
-    degree = edge_sum(graph, shares)
+    shares = logits.softmax(dim=1)
+    return divided_by_roots(graph, shares, edge_sum(graph, shares))
+
+
+def divided_by_roots(graph: Graph, shares: Tensor, degree: Tensor) -> Tensor:
+    """`routing_weights`, from the edges' shares and each node's sum of those."""
+    heads, tails = graph.edges()
     tiny = degree < 1e-12
     root = degree.masked_fill(tiny, 1).rsqrt().masked_fill(tiny, 0)
     return root.index_select(0, heads) * shares * root.index_select(0, tails)
@@ -104,7 +109,11 @@ def intent_aggregate(
     rows: Tensor | None = None,
 ) -> Tensor:
     m = propagate(graph, x, rows=rows)
-    x = x if rows is None else x.index_select(0, rows)
+    return channels(x if rows is None else x.index_select(0, rows), m, w1, w2, negative_slope)
+
+
+def channels(x: Tensor, m: Tensor, w1: Tensor, w2: Tensor, negative_slope: float) -> Tensor:
+    """`intent_aggregate`, from some rows and their messages."""
     linear = torch.einsum("ni,kio->nko", x + m, w1) + torch.einsum("ni,kio->nko", x * m, w2)
     return F.leaky_relu(linear, negative_slope).contiguous()
 

@@ -12,7 +12,6 @@ from disen_ops.graph import Graph
 from disen_ops.models.config import Config
 from disen_ops.models.embeddings import Embeddings
 from disen_ops.models.objectives import Objective
-from disen_ops.models.ranks import Ranks
 from disen_ops.nn import GraphHolder
 
 
@@ -27,9 +26,9 @@ class Model(nn.Module, abc.ABC):
     domain_count: ClassVar[int] = 1
     node_tables: ClassVar[tuple[str, ...]] = ()
     """The names of the parameters whose rows, one after another, are the users and then the items,
-    domain by domain. They get the objective's starting values, and rows for new ids."""
+    domain by domain. They get the objective's starting values, and rows for new ids. Under
+    torchrun, they let each rank hold only its own users."""
     contained: ClassVar[bool] = False
-    ranks = Ranks()
 
     def __init_subclass__(cls, contained: bool = False) -> None:
         """`contained` promises that the class draws only from `randomness.generator`, and that

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from disen_ops import Graph, info_nce, intent_attention, masked_propagate, propagate
 from disen_ops.data.batches import Batches
-from disen_ops.functional import distinct, noise_like, take_rows
+from disen_ops.functional import distinct, job_sum, noise_like, take_rows
 from disen_ops.models.base import Model, adjacency, table_bytes
 from disen_ops.models.config import within
 from disen_ops.models.embeddings import Embeddings
@@ -125,7 +125,7 @@ class DCCF(Model, contained=True):
     def intent_view(self, e: Tensor) -> Tensor:
         """Eq. 7-8: a node's expected intent prototype."""
         sides = zip(e.split(self.sizes), self.prototypes, strict=True)
-        return torch.cat([self.ranks.rows(intent_attention, *side) for side in sides])
+        return torch.cat([intent_attention(*side) for side in sides])
 
     def masked_view(self, e: Tensor, view: Tensor) -> Tensor:
         """Eq. 10-12: the mean of a node's neighbours, each weighed by its likeness in `view`."""
@@ -184,8 +184,7 @@ class DCCF(Model, contained=True):
         contrast = total.new_zeros(())
         settings: Any = {"temperature": config.temperature, "method": config.contrast_method}
         for anchor, view, count in pairs:  # Eq. 14-15
-            term = self.ranks.contrast(info_nce, anchor, view, count=count, **settings)
-            contrast = contrast + term
+            contrast = contrast + info_nce(anchor, view, count=count, **settings)
         prototypes = self.user_intent.square().sum() + self.item_intent.square().sum()
         batch = [ids for ids in (users, positives, negatives) if ids is not None]
         return self.objective.terms(total, batch, self._penalty) | {  # Eq. 17
@@ -194,11 +193,12 @@ class DCCF(Model, contained=True):
         }
 
     def _penalty(self, nodes: Tensor) -> Tensor:
-        rows = self.tables
-        if self.config.penalised_rows == "batch":
-            users, items = nodes.tensor_split([len(nodes) // 3])
-            rows = take_rows(rows[0], users), take_rows(rows[1], items - self.sizes[0])
-        return self.config.embedding_weight * (rows[0].square().sum() + rows[1].square().sum())
+        (users, items), weight = self.tables, self.config.embedding_weight
+        if self.config.penalised_rows == "all":
+            return weight * (job_sum(users.square()) + items.square().sum())
+        of_users, of_items = nodes.tensor_split([len(nodes) // 3])
+        users, items = take_rows(users, of_users), take_rows(items, of_items - self.sizes[0])
+        return weight * (job_sum(users.square()) + job_sum(items.square()))
 
     def _contrasted(self, users: Tensor, items: Tensor) -> tuple[Tensor, list[tuple[Any, ...]]]:
         """The layers' sum; and `z` with each other view, and their count of rows, for the distinct

@@ -20,6 +20,7 @@ from disen_ops import (
 )
 from disen_ops.data.batches import Batches, DomainBatch, DomainBatches
 from disen_ops.functional import dropout, noise_like, take_rows
+from disen_ops.graph.share import Share
 from disen_ops.models.base import Model, adjacency, table_bytes
 from disen_ops.models.config import within
 from disen_ops.models.embeddings import Embeddings
@@ -137,6 +138,8 @@ class Encoder(nn.Module):
 
 def _neighbourhood(graph: Graph, rows: Tensor) -> Tensor | None:
     """`rows` and their neighbours, each once; None when the whole graph is quicker."""
+    if isinstance(graph, Share):  # other ranks' rows need all of this one's
+        return None
     nodes = graph.reached(rows).index_fill_(0, rows, True).nonzero()[:, 0]
     is_most = not torch.compiler.is_compiling() and len(nodes) > 0.75 * graph.shape[0]
     return None if is_most else nodes

@@ -14,7 +14,6 @@ from disen_ops.data.joint import joint_graph
 from disen_ops.functional import noise_like, take_rows
 from disen_ops.graph import Graph
 from disen_ops.models.embeddings import Embeddings
-from disen_ops.models.ranks import Ranks
 from disen_ops.nn import GraphHolder
 from disen_ops.ops.propagate import propagate
 from disen_ops.ops.softmax_loss import softmax_loss
@@ -39,7 +38,6 @@ class Objective(nn.Module, abc.ABC):
     """Whether it is called with whole tables, or else with a batch's rows."""
     sizes: list[int]
     """The numbers of users and of items."""
-    ranks = Ranks()
 
     @abc.abstractmethod
     def batches(self, interactions: Graph) -> Batches:
@@ -151,7 +149,8 @@ class WholeGraphSoftmax(Objective):
         self.degree_power, self.given_popularity = degree_power, popularity
         totals = interactions @ interactions.weight.new_ones(interactions.shape[1])
         weight = totals.pow(degree_power) * (totals > 0)
-        self.register_buffer("weight", weight / weight.sum().clamp(min=1e-30), persistent=False)
+        weight /= interactions.axes[0].total(torch.sum, weight).clamp(min=1e-30)
+        self.register_buffer("weight", weight, persistent=False)
         self.register_buffer("counts", interactions.T.degrees().float(), persistent=False)
         popularity = 0.01 if popularity is None else popularity
         self.register_buffer("popularity", weight.new_full((), popularity))
@@ -160,9 +159,9 @@ class WholeGraphSoftmax(Objective):
         return NodeBatches(interactions, self.size, self.count)
 
     def forward(self, users: Tensor, items: Tensor) -> Tensor:
-        graph, settings = self.interactions.graph, {"temperature": self.temperature}
-        return self.ranks.softmax(
-            softmax_loss, graph, users, items, self.weight, negatives=self.size, **settings
+        settings: Any = {"temperature": self.temperature, "negatives": self.size}
+        return softmax_loss(
+            self.interactions.graph, users, items, user_weight=self.weight, **settings
         )
 
     def terms(
@@ -214,11 +213,12 @@ class WholeGraphSoftmax(Objective):
 @torch.no_grad()
 def spectral_start(graph: Graph, width: int) -> Tensor:
     """Rows in the span of a normalised adjacency matrix's smoothest eigenvectors, roughly."""
-    x = noise_like(graph.weight.new_empty(graph.shape[0], width))
+    nodes = graph.axes[0]
+    x = nodes.drawn(lambda rows: noise_like(graph.weight.new_empty(rows, width)), graph.shape[0])
     for _ in range(_START_ROUNDS):
         for _ in range(2):
             x += propagate(graph, x)
-        values, axes = torch.linalg.eigh((x.T @ x).double())
+        values, axes = torch.linalg.eigh(nodes.total(lambda rows: rows.T @ rows, x).double())
         values = values.clamp(min=1e-6 * values[-1].item())  # a tiny graph has few directions
         x = x @ (axes * values.rsqrt() @ axes.T).float()
     return unit(x).mul_(_START_SCALE * width**0.5)

@@ -30,8 +30,9 @@ class _Pilot:
         self.held, self.seen = interactions.filtered(is_held).select(asked), self.rest.select(asked)
         self.graph = self.rest.binary().bipartite().normalized()
         self.start = spectral_start(self.graph, _WIDTH)
-        self.is_small = interactions.num_edges < 10_000
-        self.steps = min(max(300_000 // self.graph.shape[0], 8), 20)
+        self.is_small = interactions.total_edges < 10_000
+        self.nodes = self.graph.axes[0]
+        self.steps = min(max(300_000 // self.nodes.length(self.graph.shape[0]), 8), 20)
 
     def _encoded(self, table: Tensor) -> tuple[Tensor, ...]:
         total = propagate(self.graph, propagate(self.graph, table).add_(table)).add_(table)
@@ -44,6 +45,8 @@ class _Pilot:
             adam.zero_grad()
             with torch.enable_grad():
                 softmax(*self._encoded(table)).backward()
+            assert table.grad is not None
+            self.nodes.average(table.grad)
             adam.step()
         users, items = self._encoded(table.detach())
         return self._quality(unit(users[self.asked]), unit(items))
@@ -53,7 +56,8 @@ class _Pilot:
         rows, cols = self.held.edges()
         ranked = topk(users, items, _DEPTH, self.seen)[1].int()
         edge, place = (ranked[rows] == cols[:, None]).nonzero().unbind(1)
-        return float((1 / (place + 20) / self.held.degrees()[rows[edge]]).sum())
+        gains = 1 / (place + 20) / self.held.degrees()[rows[edge]]
+        return float(self.rest.axes[0].total(torch.sum, gains))
 
 
 def best_temperature(interactions: Graph) -> float | None:
@@ -64,10 +68,11 @@ def best_temperature(interactions: Graph) -> float | None:
             generator=generator(interactions.device)
         )
 
-    asked = draws(interactions.shape[0]) < _USERS / interactions.shape[0]
-    is_held = draws(interactions.num_edges) < _HELD_SHARE
-    is_held &= asked.repeat_interleave(interactions.degrees())
-    if is_held.sum() < _FEWEST_HELD:
+    users, count, degrees = interactions.axes[0], interactions.shape[0], interactions.degrees()
+    asked = users.drawn(draws, count) < _USERS / users.length(count)
+    is_held = users.drawn(draws, interactions.num_edges, degrees) < _HELD_SHARE
+    is_held &= asked.repeat_interleave(degrees)
+    if users.total(torch.sum, is_held) < _FEWEST_HELD:
         return None
     pilot = _Pilot(interactions, asked.nonzero()[:, 0], is_held)
     trial = functools.cache(lambda level: pilot.trial(_temperature(level)))

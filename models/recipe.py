@@ -70,7 +70,7 @@ class RecipeConfig(Config):
         if self.objective == "pairs" or graphs[1:]:
             return self
         changes: dict[str, Any] = {}
-        if "dim" not in given and graphs[0].num_edges > _LARGE:
+        if "dim" not in given and graphs[0].total_edges > _LARGE:
             changes["dim"] = min(self.dim, RECIPE["dim"])
         if "score_temperature" not in given:
             changes["score_temperature"] = best_temperature(graphs[0]) or self.score_temperature

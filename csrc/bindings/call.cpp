@@ -175,6 +175,13 @@ Tensor Call::wrap(const void* memory, const Shape& sizes, const Shape& strides,
   return torch::stable::from_blob(const_cast<void*>(memory), sizes, strides, first_.device(), type);
 }
 
+// disen_ops/ops/masked_encoder.py defines that op, so the library knows nothing of the network.
+void Call::sum_over_ranks(float* values, int64_t count) {
+  StableIValue stack[] = {
+      torch::stable::detail::from(wrap(values, {count}, {1}, ScalarType::Float))};
+  TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("disen_ranks::sum_", "", stack, TORCH_ABI_VERSION));
+}
+
 // The out= form, which autocast leaves in float32.
 void Call::square_product(const float* a, const float* b, float* out, int64_t batch, int64_t size) {
   auto matrices = [&](const float* memory) {

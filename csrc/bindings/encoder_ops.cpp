@@ -7,7 +7,7 @@ namespace {
 EncoderModel encoder_model(Call& call, const Tensor& users, const Tensor& items,
                            const Optional& prototypes, const Tensor& rows, const Tensor& offsets,
                            const Tensor& cols, const Tensor& order, int64_t layers, bool local_mask,
-                           bool intent_mask, bool bf16) {
+                           bool intent_mask, bool bf16, bool is_share) {
   call.require(!call.runs_cuda(), "there is no CUDA kernel");
   const Pattern graph = call.pattern(offsets, cols, offsets, cols, order);
   const Shape first = call.shape(users, "users", 2);
@@ -28,7 +28,8 @@ EncoderModel encoder_model(Call& call, const Tensor& users, const Tensor& items,
           {first[0], second[0]},
           {call.input(users, "users", first), call.input(items, "items", second)},
           {both, both + width * intents},
-          bf16};
+          bf16,
+          is_share};
 }
 
 struct EncoderShapes {
@@ -47,10 +48,10 @@ struct EncoderShapes {
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> masked_encoder(
     Tensor users, Tensor items, Optional prototypes, Tensor weight, Tensor rows, Tensor offsets,
     Tensor cols, Tensor order, int64_t layers, bool local_mask, bool intent_mask, bool bf16,
-    bool keep) {
+    bool is_share, bool keep) {
   Call call("masked_encoder", users);
   const EncoderModel model = encoder_model(call, users, items, prototypes, rows, offsets, cols,
-                                           order, layers, local_mask, intent_mask, bf16);
+                                           order, layers, local_mask, intent_mask, bf16, is_share);
   const int64_t slots = keep ? layers : 1;
   const EncoderShapes shapes(model, slots);
   const Tensor total = call.empty(shapes.table), views = call.empty(shapes.views);
@@ -72,10 +73,10 @@ std::tuple<Tensor, Tensor> masked_encoder_backward(Tensor grad, Tensor grad_view
                                                    Optional prototypes, Tensor t_weight,
                                                    Tensor rows, Tensor offsets, Tensor cols,
                                                    Tensor order, int64_t layers, bool local_mask,
-                                                   bool intent_mask, bool bf16) {
+                                                   bool intent_mask, bool bf16, bool is_share) {
   Call call("masked_encoder_backward", users);
   const EncoderModel model = encoder_model(call, users, items, prototypes, rows, offsets, cols,
-                                           order, layers, local_mask, intent_mask, bf16);
+                                           order, layers, local_mask, intent_mask, bf16, is_share);
   const EncoderShapes shapes(model, layers);
   const Tensor grad_tables = call.empty(shapes.table);
   const Tensor grad_prototypes = call.empty({2, model.width, model.intents});
@@ -98,7 +99,8 @@ std::tuple<Tensor, Tensor> masked_encoder_backward(Tensor grad, Tensor grad_view
 // The pattern must be symmetric, with `order` giving each edge's twin.
 #define DISEN_ENCODER                                                                            \
   "Tensor users, Tensor items, Tensor? prototypes, Tensor weight, Tensor rows, Tensor offsets, " \
-  "Tensor cols, Tensor order, int layers, bool local_mask, bool intent_mask, bool bf16"
+  "Tensor cols, Tensor order, int layers, bool local_mask, bool intent_mask, bool bf16, "        \
+  "bool is_share"
 
 DISEN_OP(masked_encoder, "(" DISEN_ENCODER
                          ", bool keep) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)")

@@ -93,6 +93,21 @@ class Neighbours {
   float* halves_ = nullptr;
 };
 
+// Calls sum(finish), which fills `out` with sums over each row's edges and has finish(first, last,
+// worker) see each row once. On a share, the items' rows wait for the other ranks' parts.
+template <class Sum, class Finish>
+void sum_whole_rows(Context& context, const EncoderModel& model, float* out, int64_t width,
+                    const Sum& sum, const Finish& finish) {
+  const int64_t items = model.is_share ? model.sizes[1] : 0;
+  const int64_t whole = model.graph.forward.rows - items;
+  sum([&](int64_t first, int64_t last, int worker) {
+    if (first < whole) finish(first, smaller(last, whole), worker);
+  });
+  if (!items) return;
+  context.sum_over_ranks(out + whole * width, items * width);
+  for_rows(context, items, width, [&](int64_t item) { finish(whole + item, whole + item + 1, 0); });
+}
+
 DISEN_INLINE Both scales_of(Both mask_sum) {
   return Both{mask_scale(mask_sum[0]), mask_scale(mask_sum[1])};
 }

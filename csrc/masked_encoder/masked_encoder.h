@@ -1,5 +1,8 @@
 // DCCF's encoder on a symmetric pattern. A layer takes e to e + z + r + h_z + h_r, where z = A e,
 // r is the intent attention, and h_k = masked_propagate(k, e). The result sums layers 0 to L.
+//
+// On a rank's share of the users, a sum over an item's edges is only a part, so both passes pause
+// to add the other ranks'. The items' h_z and h_r, and their gradients, are left as parts.
 #pragma once
 
 #include "common/csr.h"
@@ -19,6 +22,7 @@ struct EncoderModel {
   const float* tables[2];      // [size, width]
   const float* prototypes[2];  // [width, intents]
   bool bf16;                   // allows neighbours to be read in reduced precision
+  bool is_share;               // whether other ranks have more users of these items
 };
 
 // What the backward pass needs. Without one, `slots` is 1 and each layer overwrites the last.

@@ -30,6 +30,7 @@ class Gradients {
     // The arriving dots are spent before the keys' gradients begin.
     float* grad_keys = scratch<float>(context_, larger(table, 2 * graph_.edges));
     float* odd = model_.layers > 1 ? scratch<float>(context_, table) : nullptr;
+    float* summed = model_.is_share ? scratch<float>(context_, table) : nullptr;
     float* partial = scratch<float>(context_, prototypes);
     if (prototypes) clear(args_.grad_prototypes, 2 * prototypes);
     const float *views = merged_views(), *g = args_.grad;
@@ -37,9 +38,14 @@ class Gradients {
       const Layer layer(model_, args_.state, index);
       const float* own = views + index * kViews * view_;
       float* out = index % 2 ? odd : args_.grad_tables;
-      spread(layer, g, own + kMasked * view_, (Both*)grad_keys, out);
+      if (summed) {  // every rank's edges need an item's whole gradient
+        scale_row(summed, g, 1, table);
+        sum_items(summed);
+      }
+      spread(layer, g, summed ? summed : g, own + kMasked * view_, (Both*)grad_keys, out);
       join_directions(layer, (Both*)grad_keys);
       pull_keys(layer, kLocal, g, own, grad_keys);
+      if (model_.is_share) sum_items(grad_keys);
       add_through_graph(grad_keys, out);
       if (prototypes) pull_keys(layer, kIntent, g, own + view_, grad_keys);
       for (int side = 0; side < 2 && prototypes; ++side) {
@@ -54,6 +60,10 @@ class Gradients {
   }
 
  private:
+  void sum_items(float* table) {
+    context_.sum_over_ranks(table + model_.sizes[0] * width_, model_.sizes[1] * width_);
+  }
+
   // Notes each selected node's first place, and returns the views' gradients summed there.
   const float* merged_views() {
     const int64_t views = model_.layers * kViews;
@@ -77,8 +87,8 @@ class Gradients {
   }
 
   // Writes e's gradient as a term and as the masks' values, and for each edge h[col] . e[row].
-  void spread(const Layer<const float>& layer, const float* g, const float* grad_masked,
-              Both* arriving, float* out) {
+  void spread(const Layer<const float>& layer, const float* g, const float* whole_g,
+              const float* grad_masked, Both* arriving, float* out) {
     for_rows(context_, graph_.rows, 2,
              [&](int64_t row) { scale_[row] = scales_of(layer.mask_sum[row]); });
     auto add_own_terms = [&](int64_t first, int64_t last, int) {
@@ -88,7 +98,7 @@ class Gradients {
         part.store(out + at, part.load(out + at) + part.load(g + at) + part.load(args_.grad + at));
       });
     };
-    neighbours_.of(g, [&](const auto walk, const float* table) {
+    neighbours_.of(whole_g, [&](const auto walk, const float* table) {
       tasks_.sum(
           out, width_,
           [=, this, scale = scale_, mask = layer.mask](int64_t row, int64_t begin, int64_t end,
@@ -144,26 +154,30 @@ class Gradients {
 
   // Adds each edge's dots to its twin's, and forms each row's t.
   void join_directions(const Layer<const float>& layer, const Both* arriving) {
-    tasks_.sum((float*)offset_, 2,
-               [=, mask = layer.mask, twin = model_.graph.order, edges = graph_.edges,
-                both_ways = both_ways_](int64_t, int64_t begin, int64_t end, float* into)
-                   DISEN_LAMBDA {
-                     const int32_t* ahead = twin + smaller(kTwinsAhead, edges - end);
-                     Both sum{};
-                     for (int64_t edge = begin; edge < end; ++edge) {
-                       __builtin_prefetch(arriving + ahead[edge]);
-                       const Both leaving = arriving[twin[edge]];
-                       both_ways[edge] = leaving + arriving[edge];
-                       sum += mask[edge] * leaving;
-                     }
-                     *(Both*)into = sum;
-                   },
-               [&](int64_t first, int64_t last, int) {
-                 for (int64_t row = first; row < last; ++row) {
-                   const Both sum = layer.mask_sum[row], dots = offset_[row];
-                   offset_[row] = Both{mask_offset(sum[0], dots[0]), mask_offset(sum[1], dots[1])};
-                 }
-               });
+    auto sum = [&](const auto& finish) {
+      tasks_.sum((float*)offset_, 2,
+                 [=, mask = layer.mask, twin = model_.graph.order, edges = graph_.edges,
+                  both_ways = both_ways_](int64_t, int64_t begin, int64_t end, float* into)
+                     DISEN_LAMBDA {
+                       const int32_t* ahead = twin + smaller(kTwinsAhead, edges - end);
+                       Both sum{};
+                       for (int64_t edge = begin; edge < end; ++edge) {
+                         __builtin_prefetch(arriving + ahead[edge]);
+                         const Both leaving = arriving[twin[edge]];
+                         both_ways[edge] = leaving + arriving[edge];
+                         sum += mask[edge] * leaving;
+                       }
+                       *(Both*)into = sum;
+                     },
+                 finish);
+    };
+    sum_whole_rows(
+        context_, model_, (float*)offset_, 2, sum, [&](int64_t first, int64_t last, int) {
+          for (int64_t row = first; row < last; ++row) {
+            const Both sum = layer.mask_sum[row], dots = offset_[row];
+            offset_[row] = Both{mask_offset(sum[0], dots[0]), mask_offset(sum[1], dots[1])};
+          }
+        });
   }
 
   // Writes the gradient of z or r: as a term, as a view, and as its mask's keys.

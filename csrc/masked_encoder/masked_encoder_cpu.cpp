@@ -69,13 +69,14 @@ class Encoder {
                          IntentAttentionArgs{model_.sizes[side], width_, model_.intents, e + start,
                                              model_.prototypes[side], layer.keys[kIntent] + start});
     }
-    neighbours_.product(tasks_, args_.weight, e, layer.keys[kLocal],
-                        [&](int64_t first, int64_t last, int) {
-                          for (int64_t row = first; row < last; ++row) {
-                            measure(kLocal, row);
-                            measure(kIntent, row);
-                          }
-                        });
+    float* z = layer.keys[kLocal];
+    auto sum = [&](const auto& finish) { neighbours_.product(tasks_, args_.weight, e, z, finish); };
+    sum_whole_rows(context_, model_, z, width_, sum, [&](int64_t first, int64_t last, int) {
+      for (int64_t row = first; row < last; ++row) {
+        measure(kLocal, row);
+        measure(kIntent, row);
+      }
+    });
   }
 
   void form_own_masks(const Layer<float>& layer, int kind) {
@@ -118,6 +119,9 @@ class Encoder {
                  *(Both*)into = sum;
                },
                kNoFinish);
+    if (model_.is_share) {
+      context_.sum_over_ranks((float*)(layer.mask_sum + model_.sizes[0]), 2 * model_.sizes[1]);
+    }
   }
 
   void add_up(const Layer<float>& layer, const float* e, int64_t index, float* out) {
@@ -140,19 +144,22 @@ class Encoder {
         });
       }
     };
-    neighbours_.of(e, [&](const auto walk, const float* table) {
-      tasks_.sum(
-          out, width_,
-          [=, mask = layer.mask, mask_sum = layer.mask_sum](int64_t row, int64_t begin, int64_t end,
-                                                            float* into) DISEN_LAMBDA {
-            const Both scale = scales_of(mask_sum[row]);
-            auto weight = [=](int64_t edge, int64_t) DISEN_LAMBDA {
-              return mask[edge][0] * scale[0] + mask[edge][1] * scale[1];
-            };
-            walk.sum(begin, end, table, weight, into);
-          },
-          add_own_terms);
-    });
+    auto sum = [&](const auto& finish) {
+      neighbours_.of(e, [&](const auto walk, const float* table) {
+        tasks_.sum(
+            out, width_,
+            [=, mask = layer.mask, mask_sum = layer.mask_sum](
+                int64_t row, int64_t begin, int64_t end, float* into) DISEN_LAMBDA {
+              const Both scale = scales_of(mask_sum[row]);
+              auto weight = [=](int64_t edge, int64_t) DISEN_LAMBDA {
+                return mask[edge][0] * scale[0] + mask[edge][1] * scale[1];
+              };
+              walk.sum(begin, end, table, weight, into);
+            },
+            finish);
+      });
+    };
+    sum_whole_rows(context_, model_, out, width_, sum, add_own_terms);
   }
 
   void write_views(const Layer<float>& layer, const float* e, float* views) {

@@ -23,12 +23,13 @@ def _settings(controller: str, *names: str) -> Iterator[list[int]]:
                 yield [int(word) for name in names for word in (folder / name).read_text().split()]
 
 
-def memory_bytes() -> int:
-    limits = [psutil.virtual_memory().total]
+def memory_bytes(sharing: int = 1) -> int:
+    """For each of so many processes that share the machine and its container."""
+    limits = [psutil.virtual_memory().total // sharing]
     if sys.platform == "linux":  # no other system enforces it
         limits.append(psutil.Process().rlimit(psutil.RLIMIT_AS)[0])
     for name in ("memory.max", "memory.limit_in_bytes"):
-        limits += (numbers[0] for numbers in _settings("memory", name))
+        limits += (numbers[0] // sharing for numbers in _settings("memory", name))
     return min(limit for limit in limits if limit > 0)
 
 

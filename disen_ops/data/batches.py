@@ -4,16 +4,24 @@ import math
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple, Protocol
 
+import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from disen_ops.data.sampling import EdgeSampler, integers
 from disen_ops.graph import Graph
+from disen_ops.graph.share import Share
 
 
 class Batches(Protocol):
     def __len__(self) -> int: ...
     def __iter__(self) -> Iterator[tuple[Any, ...]]:
         """Each batch holds the arguments of the model's `loss`."""
+
+
+def _own_part(size: int, graph: Graph) -> int:
+    """Each of torchrun's ranks draws its part of a batch, from its own users."""
+    return math.ceil(size / dist.get_world_size()) if isinstance(graph, Share) else size
 
 
 class TripleBatches:
@@ -27,17 +35,23 @@ class TripleBatches:
     def __init__(
         self, graph: Graph, size: int, count: int = 0, by: Literal["edges", "users"] = "edges"
     ) -> None:
-        self.samplers = [EdgeSampler(graph)]
-        self.size, self.count, self.by = size, count, by
+        self.sampler, self.size, self.by = EdgeSampler(graph), _own_part(size, graph), by
+        self.is_pass, self.is_share = by == "edges" and not count, isinstance(graph, Share)
+        edges = graph.axes[0].total(
+            torch.sum, graph.degrees() * (self.sampler.negatives.unseen > 0)
+        )
+        self.count = count or math.ceil(int(edges) / size)
 
     def __len__(self) -> int:
-        return self.count or math.ceil(self.samplers[0].num_edges / self.size)
+        return self.count
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        (sampler,) = self.samplers
-        draw = sampler.by_edge if self.by == "edges" else sampler.by_user
-        is_pass = self.by == "edges" and not self.count
-        pairs = sampler.one_pass(self.size) if is_pass else map(draw, [self.size] * len(self))
+        sampler = self.sampler
+        if self.is_pass:  # every rank must take as many steps
+            pairs = sampler.in_parts(self.count) if self.is_share else sampler.one_pass(self.size)
+        else:
+            draw = sampler.by_edge if self.by == "edges" else sampler.by_user
+            pairs = map(draw, [self.size] * self.count)
         return ((users, items, sampler.negatives.sample(users)) for users, items in pairs)
 
 
@@ -46,14 +60,20 @@ class NodeBatches:
     edge and need only a few rows to contrast."""
 
     def __init__(self, graph: Graph, size: int, count: int) -> None:
-        self.shape, self.device, self.size, self.count = graph.shape, graph.device, size, count
+        self.shape = [axis.length(held) for axis, held in zip(graph.axes, graph.shape, strict=True)]
+        self.device, self.size, self.count = graph.device, size, count
+        self.own = graph.axes[0].own.to(self.device) if isinstance(graph, Share) else None
 
     def __len__(self) -> int:
         return max(self.count, 1)
 
     def __iter__(self) -> Iterator[tuple[Tensor, ...]]:
         for _ in range(len(self)):
-            yield tuple(integers(bound, (self.size,), self.device) for bound in self.shape)
+            users, items = (integers(bound, (self.size,), self.device) for bound in self.shape)
+            if self.own is not None:  # this rank's part of the same draw
+                users = torch.searchsorted(self.own, users[torch.isin(users, self.own)])
+                items = items[items % dist.get_world_size() == dist.get_rank()]
+            yield users, items
 
 
 class DomainBatch(NamedTuple):
@@ -85,8 +105,9 @@ class DomainBatches:
             for graph, ids in zip((a, b), overlap.to(a.device).T, strict=True)
             for part in (graph, graph.select(ids))
         ]
-        self.size, self.negatives, self.contrast_users = size, negatives, contrast_users
-        self.count = count or math.ceil(max(a.num_edges, b.num_edges) / size if size else 1)
+        self.size, self.negatives = _own_part(size, a), negatives
+        self.contrast_users = contrast_users
+        self.count = count or math.ceil(max(a.total_edges, b.total_edges) / size if size else 1)
 
     def __len__(self) -> int:
         return self.count

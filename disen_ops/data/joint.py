@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 
 from disen_ops.graph import Graph
+from disen_ops.graph.axes import SharedAxis
+from disen_ops.graph.share import Share
 
 
 def joint_graph(a: Graph, b: Graph, overlap: Tensor) -> tuple[Graph, list[Tensor]]:
@@ -23,6 +25,11 @@ def joint_graph(a: Graph, b: Graph, overlap: Tensor) -> tuple[Graph, list[Tensor
         (users, items_a + items_b),
         torch.cat([a.weight, b.weight]),
     )
+    if isinstance(a, Share) and isinstance(b, Share):
+        of_a, of_b = a.axes[0], b.axes[0]
+        places = torch.cat([of_a.own, of_b.own[is_own.cpu()] + of_a.users])
+        rows = SharedAxis(places, of_a.users + of_b.users, 0)
+        graph = Share.of(graph, rows, SharedAxis.of_items(items_a + items_b))
     nodes = torch.arange(sum(graph.shape), device=a.device)
     own, _, first, second = nodes.split([users_a, users - users_a, items_a, items_b])
     return graph, [torch.cat([own, first]), torch.cat([moved, second])]

@@ -7,6 +7,7 @@ import torch
 
 from disen_ops.data.split import PARTS, CrossSplit, Split, of_users
 from disen_ops.graph import Graph
+from disen_ops.graph.share import Share
 
 Data = Split | CrossSplit
 
@@ -75,6 +76,8 @@ def problems_of(data: Data, device: torch.device) -> list[Problem]:
 
 def _tamed(graph: Graph) -> Graph:
     """Else one wrong row, or one user who leaves a song on repeat, would take the whole loss."""
+    if isinstance(graph, Share):  # cut from a graph that has been through this
+        return graph
     if graph.weight.max() <= HEAVIEST * graph.weight.min():
         return graph
     return graph.with_weight(graph.weight.clamp(max=HEAVIEST * graph.weight.median()))

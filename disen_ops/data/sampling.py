@@ -25,20 +25,6 @@ def shuffled(count: int, device: torch.device, dtype: torch.dtype = torch.int64)
     return torch.randperm(count, dtype=dtype, device=device, generator=generator(device))
 
 
-class Column:
-    """A value for each edge, behind the two lookups that still work when ranks share it out."""
-
-    def __init__(self, values: Tensor) -> None:
-        self.values = values
-
-    def at(self, places: Tensor) -> Tensor:
-        return self.values[places].long()
-
-    def count_up_to(self, bounds: Tensor) -> Tensor:
-        """How many of the values, which must be sorted, are at most each bound."""
-        return torch.searchsorted(self.values, bounds, right=True)
-
-
 class NegativeSampler:
     """Uniform unseen items, with no rejection loop: the n-th unseen item is one binary search."""
 
@@ -50,7 +36,7 @@ class NegativeSampler:
             _ = self.keys
 
     @functools.cached_property
-    def keys(self) -> Column:
+    def keys(self) -> Tensor:
         """For each edge, how many unseen items come before it; then each user gets its own range.
 
         They replace the graph's columns, which only the CPU's kernel can search row by row.
@@ -60,7 +46,7 @@ class NegativeSampler:
         starts = self.offsets[:-1] + self.items * torch.arange(len(self.unseen), device=device)
         keys = starts.repeat_interleave(self.offsets.diff(), output_size=len(cols))
         places = torch.arange(len(cols), dtype=torch.int32, device=device)
-        return Column(keys.add_(places.neg_().add_(cols)))
+        return keys.add_(places.neg_().add_(cols))
 
     def nth_unseen(self, users: Tensor, n: Tensor) -> Tensor:
         """Each user's n-th unseen item, from 0; or -1 where it has no more."""
@@ -69,7 +55,7 @@ class NegativeSampler:
             graph = self.offsets, self._cols, self.items
             found: Tensor = torch.ops.disen.nth_absent(users.flatten(), n.flatten(), *graph)
             return found.view(n.shape)
-        passed = self.keys.count_up_to(users * self.items + n)
+        passed = torch.searchsorted(self.keys, users * self.items + n, right=True)
         return torch.where(n < self.unseen[users], n + passed - self.offsets[users], -1)
 
     def sample(self, users: Tensor) -> Tensor:
@@ -81,7 +67,7 @@ class EdgeSampler:
     """Interactions with negatives. A user who has every item has no negative, and is left out."""
 
     def __init__(self, graph: Graph) -> None:
-        self.offsets, self.items, self.device = graph.offsets, Column(graph.cols), graph.device
+        self.offsets, self.items, self.device = graph.offsets, graph.cols, graph.device
         self.negatives = NegativeSampler(graph)
         degrees = graph.degrees() * (self.negatives.unseen > 0)
         self.users = degrees.nonzero()[:, 0]
@@ -96,6 +82,12 @@ class EdgeSampler:
         for numbers in shuffled(self.num_edges, self.device, torch.int32).split(size):
             yield self._edges(numbers.long())
 
+    def in_parts(self, count: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """The same as so many batches. If there are more of those than edges, edges repeat."""
+        numbers = shuffled(max(self.num_edges, count), self.device, torch.int32)
+        for part in numbers.tensor_split(count):
+            yield self._edges(part.long() % self.num_edges)
+
     def by_edge(self, size: int) -> tuple[Tensor, Tensor]:
         """Uniform edges, as (users, items)."""
         return self._edges(integers(self.num_edges, (size,), self.device))
@@ -104,7 +96,7 @@ class EdgeSampler:
         """Uniform users, and one item of each."""
         picks = integers(len(self.users), (size,), self.device)
         users = self.users[picks]
-        return users, self.items.at(self.offsets[users + 1] - 1 - _below(self.degrees[picks]))
+        return users, self.items[self.offsets[users + 1] - 1 - _below(self.degrees[picks])].long()
 
     def distinct_users(self, most: int) -> Tensor:
         return self.users[shuffled(len(self.users), self.device)[:most]]
@@ -118,4 +110,4 @@ class EdgeSampler:
     def _edges(self, numbers: Tensor) -> tuple[Tensor, Tensor]:
         picks = torch.searchsorted(self.ends, numbers, right=True)
         users = self.users[picks]
-        return users, self.items.at(self.offsets[users + 1] - self.ends[picks] + numbers)
+        return users, self.items[self.offsets[users + 1] - self.ends[picks] + numbers].long()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from disen_ops.common import ranks
 from disen_ops.data.problem import Problem
 from disen_ops.data.split import of_users, union
 from disen_ops.evaluation.ranking import AllItemRanking
@@ -14,6 +15,8 @@ from disen_ops.evaluation.sampled import KEPT_ROWS, SampledRanking
 from disen_ops.evaluation.statistics import intervals, means
 from disen_ops.evaluation.twins import twin_rows
 from disen_ops.graph import Graph
+from disen_ops.graph.axes import SharedAxis
+from disen_ops.graph.share import Share
 from disen_ops.scoring.scorer import Scorer
 
 Ranking = AllItemRanking | SampledRanking
@@ -81,6 +84,8 @@ class Judge:
 
     def all_items(self, held_out: Graph, part: str, cutoffs: Sequence[int]) -> AllItemRanking:
         device, masked = self.problem.device, self.problem.masked(part)
+        if isinstance(held_out, Share):
+            masked = of_users(masked.select(held_out.axes[0].own), held_out.degrees() > 0)
         return AllItemRanking(held_out.to(device), masked.to(device), cutoffs)
 
     def __call__(
@@ -161,17 +166,31 @@ def some_users(held_out: Graph, most: int, seed: int) -> Graph:
 
 
 class Validation:
-    """An epoch's figures on the validation part. `score` picks the best epoch."""
+    """An epoch's figures on the validation part. `score` picks the best epoch.
 
-    def __init__(self, problems: Sequence[Problem], seed: int, most_users: int = 0) -> None:
+    With `own`, a rank's users of each problem, the scorers are that rank's, and know no others.
+    """
+
+    def __init__(
+        self,
+        problems: Sequence[Problem],
+        seed: int,
+        most_users: int = 0,
+        own: Sequence[SharedAxis] = (),
+    ) -> None:
         judges = [judge_of(problem, seed) for problem in problems]
         self.names, self.criterion = [p.name for p in problems], judges[0].criterion
-        self.rankings = [
-            j.ranking_of(some_users(j.held_out("valid"), most_users, seed), "valid", j.cutoffs)
-            for j in judges
-        ]
+        samples = [some_users(j.held_out("valid"), most_users, seed) for j in judges]
+        self.is_share = bool(own)
+        if own:
+            samples = list(map(Share.cut, samples, own))
+        pairs = zip(judges, samples, strict=True)
+        self.rankings = [j.ranking_of(sample, "valid", j.cutoffs) for j, sample in pairs]
 
     def __call__(self, scorers: Sequence[Scorer]) -> dict[str, Any]:
-        valid = [means(rank(scorer)) for rank, scorer in zip(self.rankings, scorers, strict=True)]
+        found = [rank(scorer) for rank, scorer in zip(self.rankings, scorers, strict=True)]
+        if self.is_share:
+            found = [{name: ranks.joined(own) for name, own in each.items()} for each in found]
+        valid = list(map(means, found))
         score = statistics.mean(metrics[self.criterion] for metrics in valid)
         return {"valid": by_domain(self.names, valid), "score": score}

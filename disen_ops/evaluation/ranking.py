@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from disen_ops.common import ranks
 from disen_ops.graph import Graph
 from disen_ops.scoring.scorer import Scorer, best_items, in_blocks
 
@@ -38,7 +39,10 @@ class AllItemRanking:
         self.order = order.to(masked.device)
         places = torch.empty_like(order).index_copy_(0, order, torch.arange(len(order)))
         self.places = places.to(self.order.device)
-        self.blocks = in_blocks(self.users, masked.degrees()[self.users])
+        self.is_divided, users = ranks.are_together(), self.users
+        if self.is_divided:
+            users = users[ranks.own_stretch(torch.ones_like(users))]
+        self.blocks = in_blocks(users, masked.degrees()[users])
         self._last_excluded: tuple[Tensor, Graph] | None = None
 
     def _excluded(self, users: Tensor) -> Graph:
@@ -54,6 +58,7 @@ class AllItemRanking:
         ids = torch.cat(
             [best_items(scorer, b, k, self._excluded(b), self.order)[1] for b in self.blocks]
         )
+        ids = ranks.joined(ids) if self.is_divided else ids
         return self.order[ids].masked_fill_(ids < 0, -1)
 
     def hits(self, ranked: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ from disen_ops.graph.arguments import (
     integers,
     require,
 )
+from disen_ops.graph.axes import Axis
 from disen_ops.graph.csr import (
     NAMES,
     Parts,
@@ -82,6 +83,8 @@ class Graph:
     # The seal is no field, so that it is never copied or stored.
     __slots__ = ("__dict__", "__weakref__", "_seal")
     _seal: ClassVar[seal.Seal | None]
+    axes: ClassVar[tuple[Axis, Axis]] = Axis(), Axis()
+    """Which of a job's rows and columns it has. Only a rank's `Share` lacks any."""
 
     offsets: Tensor  # [rows + 1], int64
     cols: Tensor  # [E], int32
@@ -196,6 +199,11 @@ class Graph:
     @property
     def num_edges(self) -> int:
         return self.cols.shape[0]
+
+    @property
+    def total_edges(self) -> int:
+        """`num_edges`; for a rank's share, those of all ranks."""
+        return self.num_edges
 
     @property
     def device(self) -> torch.device:
@@ -322,9 +330,11 @@ class Graph:
 
     def _degree_power(self, power: float) -> Tensor:
         if self.num_edges == 0:
-            return self.weight.new_zeros(self.shape[0])
-        degree = torch.segment_reduce(self.weight.double(), "sum", offsets=self.offsets)
-        lowest = degree.min().item()
+            degree = self.weight.new_zeros(self.shape[0], dtype=torch.float64)
+        else:
+            degree = torch.segment_reduce(self.weight.double(), "sum", offsets=self.offsets)
+        degree = self.axes[0].summed(degree)
+        lowest = degree.min().item() if self.num_edges else 0
         require(power == -1 or not lowest < 0, f"'sym' needs degrees of 0 or more, not {lowest}")
         return torch.where(degree == 0, 0, degree**power).float()
 

@@ -8,6 +8,7 @@ from disen_ops import reference
 from disen_ops.backends import choice, kernels
 from disen_ops.backends.torch import edges
 from disen_ops.graph import Graph
+from disen_ops.graph.share import Share, refuse
 from disen_ops.ops import registry
 from disen_ops.ops.checks import Checks
 
@@ -53,6 +54,8 @@ def edge_sum(graph: Graph, values: Tensor) -> Tensor:
 
     The values are in the order of `graph.edges()`. The graph's weights are not read.
     """
+    if isinstance(graph, Share):
+        return graph.axes[0].summed(edge_sum(graph.local, values))
     check = _suiting(_check_sum, values, 1)
     dtype = check.tensors(values)
     check.edge_values(graph, "values", values)
@@ -69,6 +72,8 @@ def edge_softmax(graph: Graph, scores: Tensor) -> Tensor:
 
     The scores are in the order of `graph.edges()`. One of -inf gives 0, even if its whole row is.
     """
+    if isinstance(graph, Share) and graph.axes[0].items:
+        refuse("edge_softmax over an item's edges")
     check = _suiting(_check_softmax, scores, 1)
     dtype = check.tensors(scores)
     check.edge_values(graph, "scores", scores)
@@ -84,6 +89,9 @@ def routing_weights(graph: Graph, logits: Tensor) -> Tensor:
     """`reference.routing_weights`, for `nn.IntentRouting`. Its backward pass reads the result."""
     dtype = _check_routing.tensors(logits)
     _check_routing.edge_values(graph, "logits", logits)
+    if isinstance(graph, Share):
+        shares = logits.softmax(dim=1)
+        return reference.divided_by_roots(graph, shares, edge_sum(graph, shares))
     backend = choice.choose("routing_weights", dtype, logits)
     if backend == "reference":
         return reference.routing_weights(graph, logits)

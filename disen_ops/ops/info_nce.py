@@ -1,10 +1,12 @@
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
 from disen_ops import reference
 from disen_ops.backends import choice, kernels
 from disen_ops.backends.torch import losses
+from disen_ops.common import ranks
 from disen_ops.common.precision import loss_dtype
 from disen_ops.ops import registry
 from disen_ops.ops.checks import Checks
@@ -64,6 +66,14 @@ def info_nce(
     if exclude_positive and negatives is not None:
         raise _check.error("exclude_positive cannot go with negatives, which has no pair i")
     _check.device_count(count, anchor)
+    if ranks.are_together() and negatives is None and reduction == "mean" and not exclude_positive:
+        # The ranks' rows are one batch. This is a rank's part of the mean over it.
+        anchor, positive = anchor[:count], positive[:count]
+        everyone = ranks.joined(positive)
+        part: float = dist.get_world_size() * len(anchor) / max(len(everyone), 1)
+        return part * info_nce(
+            anchor, positive, everyone, temperature=temperature, method=method, normalize=normalize
+        )
     backend = choice.choose("info_nce", dtype, anchor, positive, negatives)
     if backend == "reference" or method == "moments":
         scale = reference.unit if backend == "reference" else unit

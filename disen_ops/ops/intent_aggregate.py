@@ -7,9 +7,12 @@ from torch import Tensor
 from disen_ops import reference
 from disen_ops.backends import choice, kernels
 from disen_ops.backends.torch import sparse
+from disen_ops.functional import take_rows
 from disen_ops.graph import Graph
+from disen_ops.graph.share import Share
 from disen_ops.ops import registry
 from disen_ops.ops.checks import Checks
+from disen_ops.ops.propagate import propagate
 
 _check = Checks("intent_aggregate", x="N D", w1="K D d", w2="K D d")
 
@@ -40,12 +43,13 @@ def intent_aggregate(
     Returns:
         [N, K, d]; with `rows`, [R, K, d].
     """
-    if run_op := registry.stand_in(graph):
-        return run_op(intent_aggregate, x, w1, w2, negative_slope, rows=rows)
     dtype = _check.tensors(x, w1, w2)
     _check.graph(graph, x, square=True)
     _check.number("negative_slope", negative_slope, -math.inf)
     rows = _check.rows(rows, x)
+    if isinstance(graph, Share):  # the kernel would go on before the ranks' sums are added
+        own, m = x if rows is None else take_rows(x, rows), propagate(graph, x, rows=rows)
+        return reference.channels(own, m, w1, w2, negative_slope).to(dtype)
     backend = choice.choose("intent_aggregate", dtype, x, w1, w2)
     if backend == "reference":
         return reference.intent_aggregate(graph, x, w1, w2, negative_slope, rows=rows)

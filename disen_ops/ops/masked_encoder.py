@@ -6,8 +6,9 @@ from torch import Tensor
 
 from disen_ops import native, reference
 from disen_ops.backends import choice, kernels
-from disen_ops.common import transforms
+from disen_ops.common import ranks, transforms
 from disen_ops.graph import Graph
+from disen_ops.graph.share import Share
 from disen_ops.ops import registry
 from disen_ops.ops.checks import Checks
 from disen_ops.ops.intent_attention import intent_attention
@@ -19,6 +20,7 @@ _check = Checks("masked_encoder", users="M D", items="N D", user_intent="D K", i
 _forward = kernels.caller(kernels.raw_op("masked_encoder"))
 _backward = kernels.caller(kernels.raw_op("masked_encoder_backward"))
 _VIEWS = ("z", "r", "h_z", "h_r")  # as in masked_encoder.h
+_MASKED = _VIEWS.index("h_z")
 _PARTS = propagate, masked_propagate, intent_attention
 _NAMES = "masked_encoder", *(part.__name__ for part in _PARTS)
 
@@ -88,13 +90,21 @@ def _fused(
 ) -> tuple[Tensor, list[Views]]:
     _check.tensors(*tables, *prototypes)
     _check.is_graph("graph", graph, tables[0])
-    ids = graph.offsets[:0] if rows is None else _check.rows(rows, tables[0])
+    ids = _check.rows(rows, tables[0])
+    ids = graph.offsets[:0] if ids is None else ids
     both = torch.stack(list(prototypes)) if prototypes else None
     bf16 = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
-    settings = layers, local_mask, intent_mask, bf16, registry.wants_grad(*tables, both)
-    total, views = _Encoder.apply(*tables, both, graph, ids, *settings)  # type: ignore[no-untyped-call]
+    is_share = isinstance(graph, Share)
+    settings = layers, local_mask, intent_mask, bf16, is_share, registry.wants_grad(*tables, both)
+    computed = _asked_anywhere(graph, ids) if is_share and rows is not None else ids
+    total, views = _Encoder.apply(*tables, both, graph, computed, *settings)  # type: ignore[no-untyped-call]
     if rows is None:
         return total, []
+    if is_share:
+        masked = views[:, _MASKED:].movedim(2, 0)
+        masked = ranks.total(masked, int((computed < len(tables[0])).sum())).movedim(0, 2)
+        views = torch.cat([views[:, :_MASKED], masked], dim=1)
+        views = views.index_select(2, torch.searchsorted(computed, ids))
     has = {"z": True, "h_z": local_mask, "r": both is not None, "h_r": intent_mask}
     each = views.flatten(0, 1).unbind()
     return total, [
@@ -103,12 +113,43 @@ def _fused(
     ]
 
 
+def _asked_anywhere(share: Graph, rows: Tensor) -> Tensor:
+    """`rows`, and the items that other ranks ask for, since each has a part of their views."""
+    is_asked = rows.new_zeros(share.shape[0]).index_fill_(0, rows, 1)
+    return share.axes[0].summed(is_asked).nonzero()[:, 0]
+
+
+_failures: list[BaseException] = []
+
+
+def _sum_for_kernel(values: Tensor) -> None:
+    """An error would lose its type on its way through the kernel, so it waits for its end."""
+    try:
+        if not _failures:
+            ranks.add_up([values])
+    except BaseException as error:
+        _failures.append(error)
+
+
+_library = torch.library.Library("disen_ranks", "DEF")
+_library.define("sum_(Tensor(a!) values) -> ()")
+_library.impl("sum_", _sum_for_kernel, "CompositeExplicitAutograd")
+
+
+def _run(kernel: registry.Function, *inputs: Any) -> Any:
+    outputs = kernel(*inputs)
+    if _failures:
+        raise _failures.pop()
+    return outputs
+
+
 class _Encoder(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
         users, items, prototypes, graph, rows, *ctx.settings, keep = inputs
         learned, pattern = (users, items, prototypes), (graph.offsets, graph.cols, graph.t_order)
-        total, views, *state = _forward(*learned, graph.weight, rows, *pattern, *ctx.settings, keep)
+        edges = graph.weight, rows, *pattern
+        total, views, *state = _run(_forward, *learned, *edges, *ctx.settings, keep)
         ctx.save_for_backward(*state, *learned, graph.t_weight, rows, *pattern)
         ctx.sizes = [users.shape[0], items.shape[0]]
         return total, views
@@ -120,5 +161,5 @@ class _Encoder(torch.autograd.Function):
                 "masked_encoder: the native back end has no second derivative (create_graph=True);"
                 " use the reference back end for that"
             )
-        tables, prototypes = _backward(*grads, *ctx.saved_tensors, *ctx.settings)
-        return *tables.split(ctx.sizes), prototypes if prototypes.numel() else None, *[None] * 7
+        tables, prototypes = _run(_backward, *grads, *ctx.saved_tensors, *ctx.settings)
+        return *tables.split(ctx.sizes), prototypes if prototypes.numel() else None, *[None] * 8

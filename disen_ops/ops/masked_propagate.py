@@ -6,8 +6,12 @@ from disen_ops import reference
 from disen_ops.backends import choice, kernels
 from disen_ops.backends.torch import sparse
 from disen_ops.graph import Graph
+from disen_ops.graph.share import Share
 from disen_ops.ops import registry
 from disen_ops.ops.checks import Checks
+from disen_ops.ops.edges import edge_dot, edge_sum
+from disen_ops.ops.propagate import propagate
+from disen_ops.ops.unit import unit
 
 _check = Checks("masked_propagate", keys="N C", x="N D")
 
@@ -26,10 +30,12 @@ def masked_propagate(graph: Graph, keys: Tensor, x: Tensor) -> Tensor:
         keys: [N, C], the embeddings that the mask compares.
         x: [N, D], the embeddings to propagate.
     """
-    if run_op := registry.stand_in(graph):
-        return run_op(masked_propagate, keys, x)
     dtype = _check.tensors(keys, x)
     _check.graph(graph, x, square=True)
+    if isinstance(graph, Share):  # the kernel would divide before the ranks' sums are added
+        units = unit(keys)
+        mask = ((1 + edge_dot(graph, units, units)) / 2).relu()
+        return propagate(graph, x, mask) / edge_sum(graph, mask).clamp(min=1e-6)[:, None]
     backend = choice.choose("masked_propagate", dtype, keys, x)
     if backend == "reference":
         return reference.masked_propagate(graph, keys, x)

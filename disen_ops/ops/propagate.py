@@ -6,7 +6,9 @@ from disen_ops import reference
 from disen_ops.backends import choice, kernels
 from disen_ops.backends.torch import sparse
 from disen_ops.common.precision import in_dtype
+from disen_ops.functional import take_rows
 from disen_ops.graph import Graph, multiply_with
+from disen_ops.graph.share import Share
 from disen_ops.ops import registry
 from disen_ops.ops.checks import Checks
 
@@ -31,8 +33,9 @@ def propagate(
     Returns:
         [M, D] or [M, K, d]; with `rows`, R in place of M.
     """
-    if run_op := registry.stand_in(graph):
-        return run_op(propagate, x, weight, rows=rows)
+    if isinstance(graph, Share):  # other ranks ask for other rows, so all are computed
+        out = graph.axes[0].summed(propagate(graph.local, x, weight))
+        return out if rows is None else take_rows(out, rows)
     if isinstance(weight, Tensor) and weight.dim() == 2:
         check = _check_weighted_intents
     else:

@@ -11,17 +11,11 @@ from disen_ops.backends import kernels
 from disen_ops.backends import torch as plain
 from disen_ops.backends.torch import blocks
 from disen_ops.common import transforms
-from disen_ops.graph import Graph
 from disen_ops.ops.traced import Traced
 
 Function = Callable[..., Any]
 Gradients = tuple[Tensor | None, ...]
 Save = Callable[[Any, tuple[Any, ...], Any], None]
-
-
-def stand_in(graph: object) -> Callable[..., Tensor] | None:
-    """The `run_op` of an object that stands for a graph, as a rank's share of one does."""
-    return None if isinstance(graph, Graph) else getattr(graph, "run_op", None)
 
 
 class _Pass:

@@ -1,13 +1,16 @@
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from disen_ops import reference
 from disen_ops.backends import choice, kernels
 from disen_ops.backends.torch import softmax_loss as plain
+from disen_ops.common import ranks
 from disen_ops.common.precision import loss_dtype
 from disen_ops.graph import Graph
+from disen_ops.graph.share import Share
 from disen_ops.ops import registry
 from disen_ops.ops.checks import Checks
 
@@ -58,6 +61,16 @@ def softmax_loss(
     if generator is not None and not isinstance(generator, torch.Generator):
         found = type(generator).__name__
         raise TypeError(f"softmax_loss: generator must be a torch.Generator, not {found}")
+    if isinstance(interactions, Share):
+        settings: Any = {"item_bias": item_bias, "negatives": negatives, "generator": generator}
+        return _part(interactions, user_weight) * softmax_loss(
+            interactions.local,
+            users,
+            items,
+            temperature=temperature,
+            user_weight=user_weight,
+            **settings,
+        )
     tensors = users, items, user_weight, item_bias
     backend = choice.choose("softmax_loss", dtype, *tensors)
     if backend == "reference":
@@ -79,6 +92,13 @@ def softmax_loss(
         registry.wants_grad(*tensors),
     )[0]
     return loss.to(loss_dtype(users, dtype))
+
+
+def _part(share: Share, user_weight: Tensor | None) -> Tensor:
+    """The factor that makes the mean of the ranks' losses the mean over all users."""
+    is_present = share.degrees() > 0
+    own = (is_present if user_weight is None else is_present * user_weight).float().sum()
+    return dist.get_world_size() * own / ranks.total(own).clamp(min=1e-30)
 
 
 def _fake(*inputs: Any) -> tuple[Tensor, ...]:

@@ -2,9 +2,6 @@
 
 import contextlib
 import functools
-import gc
-import pickle
-import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,8 +10,10 @@ import torch
 import torch.distributed as dist
 
 from disen_ops import backends
+from disen_ops.common import ranks
 from disen_ops.common.errors import Option, RunError
 from disen_ops.data.problem import Data
+from disen_ops.runs import shards
 from disen_ops.runs.run_folder import (
     CHECKPOINT,
     RunFolder,
@@ -25,10 +24,13 @@ from disen_ops.runs.run_folder import (
 from disen_ops.runs.store import Snapshot
 from disen_ops.training import distributed
 from disen_ops.training.building import built
+from disen_ops.training.division import outline, require_same_items
+from disen_ops.training.finishing import finish
 from disen_ops.training.plan import Plan, Request, difference, planned
 from disen_ops.training.resources import job_bytes, require_memory
-from disen_ops.training.run import AnyRun, Record, all_scorers
-from disen_ops.training.trainer import Trainer
+from disen_ops.training.run import AnyRun, Record, Run, all_scorers
+from disen_ops.training.shelving import shelve
+from disen_ops.training.trainer import Trainer, validation_of
 
 Callback = Callable[[Record], object]
 """Called with each epoch's record. If it has the methods, also `start(description, epochs_done,
@@ -68,12 +70,11 @@ class Job:
             origin, stored = None, {}
         if origin and runs[1:] and not overwrite:
             _require_extension(origin, runs[1].snapshot(), plan)
-        require_memory(job_bytes(plan.model, plan.config, plan.data), self.device)
+        require_memory(job_bytes(plan.model, plan.config, plan.data, plan.share), self.device)
 
         with contextlib.ExitStack() as stack:
             self._choose_backends(stack, stored.get("backends", {}))
-            model = built(plan.model, plan.data, plan.config, plan.seed, self.device)
-            self.trainer = Trainer(model, plan.data, plan.config, plan.seed)
+            self.trainer = _trainer(plan)
             _ = self.trainer.batches  # refuses data with nothing to rank, before a folder is made
             if out and self.is_first:
                 stack.enter_context(out.locked())
@@ -82,8 +83,7 @@ class Job:
                 self._restore(origin, stored)
             if self.shared:
                 distributed.require_agreement(
-                    data=plan.description["data"]["fingerprint"],
-                    settings=(plan.description["model"], plan.description["config"], plan.seed),
+                    settings=plan.description["config"],
                     checkpoint=[record["loss"] for record in self.trainer.history],
                 )
             if out and self.is_first:
@@ -91,6 +91,8 @@ class Job:
                 in_place = not present or (is_own and "metrics.json" not in present)
                 self.folder = out if in_place else out.successor
                 self.folder.stage_setting(plan.description, plan.data)
+            if plan.division:
+                shelve(plan.data)
             yield
 
     def _choose_backends(self, stack: contextlib.ExitStack, recorded: dict[str, Any]) -> None:
@@ -108,7 +110,8 @@ class Job:
         trainer, epochs = self.trainer, self.plan.config.epochs
         run = origin.snapshot()
         if run.has(CHECKPOINT):
-            trainer.restore(*read_tensors(run, CHECKPOINT))
+            rows = trainer.layout.rows_of(trainer.names_in_state()) if trainer.layout else {}
+            trainer.restore(*shards.read(run, {key: places for key, (places, _) in rows.items()}))
         elif run.has("model.safetensors") and read_tensors(run, "model.safetensors")[1]:
             raise RunError(f"{run.path} has a trained model but no checkpoint to continue from")
         if (done := len(trainer.history)) > epochs:
@@ -126,40 +129,37 @@ class Job:
         steps = len(trainer.batches)
         if start := getattr(callback, "start", None):
             start(plan.description, len(trainer.history), steps)
-        with self._divided(trainer) if self.shared else contextlib.nullcontext():
-            if trainer.finished:
-                self._stage_checkpoint(trainer)
-            while not trainer.finished:
-                record = trainer.run_epoch(getattr(callback, "step", lambda: None))
-                self._stage_checkpoint(trainer)
-                if self.folder:
-                    self.folder.commit()
-                if callback:
-                    callback(record)
-            trainer.keep_best()
+        if trainer.finished:
+            self._stage_checkpoint(trainer)
+        while not trainer.finished:
+            record = trainer.run_epoch(getattr(callback, "step", lambda: None))
+            self._stage_checkpoint(trainer)
+            if self.folder:
+                self.folder.commit()
+            if callback:
+                callback(record)
+        trainer.keep_best()
         model, data = trainer.model.eval(), plan.data
-        scorers = all_scorers(data, model, None, self.device)
+        source = plan.division.tables(model) if plan.division else model
+        scorers = all_scorers(data, source, None, self.device)
         run = kind(plan.description, trainer.history, {}, data, scorers, model, data, plan.model)
         return run, trainer.best_epoch, trainer.best_epoch * steps
 
     def _stage_checkpoint(self, trainer: Trainer) -> None:
-        if self.folder:
+        if self.out and trainer.layout:
+            rows = trainer.layout.rows_of(trainer.names_in_state())
+            shards.stage(self.folder, trainer.state(), trainer.history, rows)
+        elif self.folder:
             self.folder.stage_history(CHECKPOINT, trainer.state(), trainer.history)
 
-    @contextlib.contextmanager
-    def _divided(self, trainer: Trainer) -> Iterator[None]:
-        """Meanwhile the whole data waits on disk, in a file that has no name."""
-        plan = self.plan
-        with tempfile.TemporaryFile() as file:
-            pickle.dump(plan.data, file, protocol=5)
-            distributed.keep_share(trainer)
-            del plan.data
-            gc.collect()
-            yield
-            file.seek(0)
-            plan.data, state = pickle.load(file), trainer.model.state_dict()
-        trainer.model = built(plan.model, plan.data, plan.config, plan.seed, self.device)
-        trainer.model.load_state_dict(state)
+    def finish(self, run: Run, best_epoch: int, steps: int) -> None:
+        """Ranks divide the work, and each is left with the whole run."""
+        division = self.plan.division
+        with ranks.together(division is not None):
+            finish(run, best_epoch, steps, division=division, **self.plan.description["ending"])
+            if division:
+                run.model_or_state = division.state(run.model, run.learned)
+                _ = run.neighbours  # which the first rank would else find alone
 
     def commit(self) -> None:
         """Makes what has been staged the finished run."""
@@ -167,6 +167,19 @@ class Job:
             self.folder.commit()
             if self.folder is not self.out:
                 self.out.adopt_successor()
+
+
+def _trainer(plan: Plan) -> Trainer:
+    data, plan.share = plan.share or plan.data, None
+    whole = outline(plan.data) if plan.division else None
+    model = built(plan.model, data, plan.config, plan.seed, plan.device, outline=whole)
+    trainer = Trainer(model, data, plan.config, plan.seed)
+    if plan.division:
+        require_same_items(model)
+        trainer.validation = validation_of(
+            plan.data, plan.config, plan.seed, plan.device, plan.division.ranked_users
+        )
+    return trainer
 
 
 def _split_data(run: Snapshot) -> Data:

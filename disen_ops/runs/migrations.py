@@ -25,6 +25,8 @@ FILES = (
     "learned.safetensors",
     "measured.safetensors",
 )
+SHARD = re.compile(r"checkpoint-[0-9]+\.safetensors")
+"""The name of the rest of a checkpoint that several ranks wrote."""
 _LATER_SETTINGS = {"disco": {"decoder_noise": 0.0}}  # as version 1 trained before it had them
 _BLEND_FOR_1 = {
     "walk_weight": 9.0,

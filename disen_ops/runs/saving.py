@@ -10,7 +10,7 @@ import torch
 from disen_ops.common.errors import Option, RunError
 from disen_ops.data.problem import Data
 from disen_ops.models import Model
-from disen_ops.runs import migrations, run_folder
+from disen_ops.runs import migrations, run_folder, shards
 from disen_ops.runs.run_folder import CHECKPOINT, RunFolder
 from disen_ops.runs.store import Snapshot
 from disen_ops.runs.stored_data import StoredData
@@ -40,7 +40,7 @@ def _read(kind: type[AnyRun], files: Snapshot, model: Any, device: torch.device)
         )
         state, history = run_folder.read_tensors(files, "model.safetensors")
     elif CHECKPOINT in files.manifest:
-        checkpoint, history = run_folder.read_tensors(files, CHECKPOINT)
+        checkpoint, history = shards.read(files)
         state = best_state(checkpoint)
     else:
         cause = f"{files.path} stopped before its first epoch ended"
@@ -94,7 +94,8 @@ def write(run: Run, folder: RunFolder, *, overwrite: bool) -> None:
     """Into a locked folder."""
     folder.require_free(overwrite=overwrite)
     if _has_checkpoint_in(run, folder):
-        folder.carry(CHECKPOINT)
+        for name in shards.names_in(folder.manifest()):
+            folder.carry(name)
     folder.stage_setting(run.description, run.data)
     stage_result(run, folder)
     folder.commit()

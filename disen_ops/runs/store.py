@@ -71,7 +71,7 @@ class Store:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
         self._incoming = self.path / _INCOMING
-        self._next: Manifest = {}
+        self.staged: Manifest = {}
 
     def manifest(self) -> Manifest:
         """The files of the present state."""
@@ -126,7 +126,7 @@ class Store:
     def _begin_writing(self) -> None:
         self.settle()
         self.stage("trial", files.text(""))  # what would fail after an epoch fails now
-        self._next = {}
+        self.staged = {}
 
     def _end_writing(self) -> None:
         if not (self._incoming / MANIFEST).exists():
@@ -149,11 +149,17 @@ class Store:
         self._incoming.mkdir(parents=True, exist_ok=True)
         with files.replacing(self._incoming / name) as temporary:
             write(temporary)
-            self._next[name] = files.checksum(temporary)
+            self.staged[name] = files.checksum(temporary)
+
+    def marked(self, name: str) -> Path:
+        """An empty file among the staged ones, which goes at the next commit."""
+        self._incoming.mkdir(parents=True, exist_ok=True)
+        (mark := self._incoming / name).touch()
+        return mark
 
     def carry(self, name: str) -> None:
         """The same, for a file of the present state."""
-        self._next[name] = self.manifest()[name] or files.checksum(self.path / name)
+        self.staged[name] = self.manifest()[name] or files.checksum(self.path / name)
 
     def stage_copy(self, other: Snapshot) -> None:
         """The same, for all the files of another store."""
@@ -162,9 +168,9 @@ class Store:
 
     def commit(self) -> None:
         """Makes what has been staged the present state."""
-        self.require_ours(self._next.keys() - self.manifest().keys())
+        self.require_ours(self.staged.keys() - self.manifest().keys())
         files.sync_folder(self._incoming)
-        listed = json.dumps({"sha256_of_run_files": self._next}, indent=2, sort_keys=True)
+        listed = json.dumps({"sha256_of_run_files": self.staged}, indent=2, sort_keys=True)
         with files.replacing(self._incoming / MANIFEST) as temporary:
             files.text(listed)(temporary)
         files.sync_folder(self._incoming)
@@ -203,7 +209,8 @@ def _listed(folder: Path) -> Manifest:
         return {}
     with reading(folder / MANIFEST):
         listed = dict(json.loads(content)["sha256_of_run_files"])
-    return {name: listed[name] for name in migrations.FILES if name in listed}
+    known = *migrations.FILES, *filter(migrations.SHARD.fullmatch, listed)
+    return {name: listed[name] for name in known if name in listed}
 
 
 def _settled(folder: Path) -> Manifest:

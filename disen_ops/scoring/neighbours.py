@@ -7,9 +7,10 @@ import itertools
 import torch
 from torch import Tensor
 
+from disen_ops.common import ranks
 from disen_ops.data.problem import Problem, faded
 from disen_ops.graph import Graph
-from disen_ops.graph.csr import edge_rows
+from disen_ops.graph.csr import edge_rows, starts_of
 from disen_ops.graph.sparse import Sparse
 from disen_ops.ops.edges import edge_dot
 from disen_ops.ops.sparse_topk import sparse_topk
@@ -69,8 +70,13 @@ class Hop:
         self, config: WalkConfig, k: int, rows: Tensor | None = None, *, skip_own: bool = False
     ) -> Sparse:
         """With `rows`, a mask, the other items get no neighbours."""
-        by_item = _power(self.source.T.degrees(), config.history_power)
-        return sparse_topk(
+        degrees = self.source.T.degrees()
+        if is_divided := ranks.are_together():  # each finds the neighbours of some of the items
+            wanted = torch.ones_like(degrees, dtype=torch.bool) if rows is None else rows
+            own, rows = ranks.own_stretch((degrees + k) * wanted), torch.zeros_like(wanted)
+            rows[own] = wanted[own]
+        by_item = _power(degrees, config.history_power)
+        found = sparse_topk(
             Sparse.pattern(self.source.T),
             self.target,
             k,
@@ -79,6 +85,10 @@ class Hop:
             columns=_power(self.popularity, config.popularity_power),
             skip_diagonal=skip_own,
         )
+        if not is_divided:
+            return found
+        offsets = starts_of(ranks.total(found.offsets.diff()))
+        return Sparse(offsets, ranks.joined(found.cols), ranks.joined(found.values), found.columns)
 
 
 class Walks:

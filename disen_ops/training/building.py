@@ -1,5 +1,6 @@
 """From a model's class, or a run's record of it, to the model."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from disen_ops.data.problem import Data, graphs_of
 from disen_ops.models import MODELS, Config, Model
 from disen_ops.models.naming import class_of, name_of, short
 from disen_ops.randomness import Stream
+from disen_ops.training.layout import Layout
 
 
 def built(
@@ -19,10 +21,18 @@ def built(
     device: torch.device,
     *,
     started: bool = True,
+    outline: Data | None = None,
 ) -> Model:
-    """A new model, in float32 whatever torch's default is."""
-    with Stream(device, own=kind.contained).seeded(seed, 0), torch.inference_mode(False):
+    """A new model, in float32 whatever torch's default is.
+
+    If `data` is a rank's share, the `outline` of the whole gives it one process's first values.
+    """
+    stream = Stream(device, own=kind.contained)
+    with stream.seeded(seed, 0), torch.inference_mode(False), contextlib.ExitStack() as stack:
         model = kind.from_data(data, config).to(device).float()
+        if outline and (layout := Layout.of(model, data)):
+            stack.enter_context(stream.seeded(seed, 0))
+            layout.take(model, kind.from_data(outline, config))
         if started:
             with torch.no_grad():
                 model.start(*graphs_of(data))

@@ -1,4 +1,4 @@
-"""A training job under torchrun: joining it, and cutting a trainer down to one rank's share."""
+"""A training job under torchrun: joining it, and checking that its ranks agree."""
 
 import contextlib
 import importlib
@@ -10,19 +10,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 from torch.distributed.distributed_c10d import PrefixStore, Store
 from torch.distributed.rendezvous import rendezvous
 
-from disen_ops.data.sampling import Column
-from disen_ops.evaluation.ranking import AllItemRanking
-from disen_ops.models import Model, Objective
-from disen_ops.nn import GraphHolder, IntentRouting
-from disen_ops.scoring.scorer import Scorer
-from disen_ops.training import sharding
+from disen_ops.common.ranks import gathered
 from disen_ops.training.resources import checked_device
-from disen_ops.training.sharding import Shares
-from disen_ops.training.trainer import Trainer
 
 _PATIENCE_SECONDS = 1800  # torch's own
 
@@ -79,13 +71,6 @@ def _attempt(store: Store, rank: int, size: int) -> str:
     return token
 
 
-def gathered(value: Any) -> list[Any]:
-    """Each rank's value."""
-    everyone: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(everyone, value)
-    return everyone
-
-
 def restarted() -> bool:
     return any(gathered(int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))))
 
@@ -99,47 +84,3 @@ def require_agreement(**facts: Any) -> None:
                 f"ranks 0 and {rank} differ in their {differing[0]}; every rank needs the same"
                 " command, data and run folder"
             )
-
-
-class _SplitColumn(Column):
-    def __init__(self, whole: Column) -> None:
-        own = Shares.even(len(whole.values)).own
-        self.first, self.values = own.start, whole.values[own].clone()
-
-    def at(self, places: Tensor) -> Tensor:
-        places = places - self.first
-        is_own = (places >= 0) & (places < len(self.values))
-        found = torch.zeros_like(places).masked_scatter_(is_own, super().at(places[is_own]))
-        return sharding.total(found)
-
-    def count_up_to(self, bounds: Tensor) -> Tensor:
-        return sharding.total(super().count_up_to(bounds))
-
-
-class _SplitRanking(AllItemRanking):
-    def __init__(self, whole: AllItemRanking) -> None:
-        shares = Shares.by_edges(whole.masked)
-        super().__init__(shares.cut(whole.held_out), shares.cut(whole.masked), whole.cutoffs)
-        self.shares = shares.among(whole.users)
-
-    def __call__(self, scorer: Scorer) -> dict[str, Tensor]:
-        return {name: self.shares.join(own) for name, own in super().__call__(scorer).items()}
-
-
-def keep_share(trainer: Trainer) -> None:
-    """Drops the other ranks' edges. The trainer then works as before, with all ranks in step."""
-    for module in trainer.model.modules():
-        if isinstance(module, GraphHolder) and not isinstance(module, IntentRouting):
-            module.graph = sharding.Shard(module.graph)  # type: ignore[assignment]
-        if isinstance(module, Model | Objective):
-            module.ranks = sharding.Divided()
-    for sampler in getattr(trainer.batches, "samplers", ()):
-        sampler.items = _SplitColumn(sampler.items)
-        sampler.negatives.keys = _SplitColumn(sampler.negatives.keys)
-    if trainer.validation:
-        trainer.validation.rankings = [
-            _SplitRanking(ranking) if isinstance(ranking, AllItemRanking) else ranking
-            for ranking in trainer.validation.rankings
-        ]
-    trainer.combine = sharding.average
-    del trainer.data

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from disen_ops.common.errors import Notice, Option, UsageError
+from disen_ops.common.ranks import gathered
 from disen_ops.data.growing import pooled_domain
 from disen_ops.data.loading import load_data
 from disen_ops.data.options import DataOptions
@@ -19,7 +20,10 @@ from disen_ops.models import MODELS, Config, Model
 from disen_ops.models.naming import class_of, name_of, short
 from disen_ops.randomness import Stream
 from disen_ops.training.building import required, stored_class
+from disen_ops.training.distributed import require_agreement
+from disen_ops.training.division import Division
 from disen_ops.training.resources import job_bytes, memory_for_one
+from disen_ops.training.shelving import shelve
 
 DATA_OPTIONS = {field.name for field in dataclasses.fields(DataOptions)}
 _MAY_CHANGE = "epochs", "patience", "patience_steps", "least_gain"
@@ -39,6 +43,8 @@ class Request:
     device: torch.device = dataclasses.field(default_factory=lambda: torch.device("cpu"))
     ending: dict[str, bool | None] = dataclasses.field(default_factory=dict)
     """Whether to compare and to refit; None where it was not said."""
+    is_rank: bool = False
+    """Whether this is one of torchrun's ranks, which all make the same request."""
 
 
 @dataclasses.dataclass
@@ -49,6 +55,9 @@ class Plan:
     data: Data
     description: dict[str, Any]
     device: torch.device
+    division: Division | None = None
+    share: Data | None = None
+    """With a `division`, what this rank trains on."""
 
 
 def planned(
@@ -75,8 +84,13 @@ def planned(
         raise UsageError(Option("weight_column"), " has no effect: only the softmax reads weights")
     if config.patience and options.valid_share and isinstance(data, Split):
         data = data.with_validation(seed)
+    summary, division, share = data.summary(), None, None
+    if request.is_rank:
+        require_agreement(data=summary["fingerprint"], settings=(name_of(kind), vars(config), seed))
+        division = Division.of(kind, data)
+        share = division.share(data) if division else None
     if not stored:
-        config = _fitted(kind, config, given, data, seed, request.device)
+        config = _fitted(kind, config, given, data, share, seed, request.device)
         if config.patience and "epochs" not in given and not _has_validation(data):
             if not (blind := config.without_validation()) and not options.valid_share:
                 cause = "with no share for validation, nothing stops training"
@@ -91,9 +105,9 @@ def planned(
         | stored.get("ending", {})
         | {name: value for name, value in request.ending.items() if value is not None},
         "data_options": stored.get("data_options", {}) | options.changed(),
-        "data": data.summary(),
+        "data": summary,
     }
-    return Plan(kind, config, seed, data, description, request.device)
+    return Plan(kind, config, seed, data, description, request.device, division, share)
 
 
 def _as_it_was_split(data: Data, stored_data: Callable[[], Data]) -> Data:
@@ -115,19 +129,29 @@ def _has_validation(data: Data) -> bool:
 
 
 def _fitted(
-    kind: type[Model], config: Config, given: set[str], data: Data, seed: int, device: torch.device
+    kind: type[Model],
+    config: Config,
+    given: set[str],
+    data: Data,
+    share: Data | None,
+    seed: int,
+    device: torch.device,
 ) -> Config:
     """Narrowed until it fits in memory, and then suited to the data by the model."""
     width, memory = getattr(config, "dim", None), memory_for_one(device)
-    while "dim" not in given and job_bytes(kind, config, data) > _MOST_OF_MEMORY * memory:
+    if share:
+        memory = min(gathered(memory))
+    while "dim" not in given and job_bytes(kind, config, data, share) > _MOST_OF_MEMORY * memory:
         if not (narrower := config.narrower()):
             break
         config = narrower
-    if job_bytes(kind, config, data) > memory:
+    if job_bytes(kind, config, data, share) > memory:
         return config  # to be refused
     is_narrowed = getattr(config, "dim", None) != width
+    if share:
+        shelve(data)
     with Stream(device, own=kind.contained).seeded(seed, 0, 3):
-        config = kind.fitted(config, given, *(graph.to(device) for graph in graphs_of(data)))
+        config = kind.fitted(config, given, *(g.to(device) for g in graphs_of(share or data)))
     if (now := getattr(config, "dim", None)) != width:
         cause = f"to fit in {memory / 1e9:.1f} GB" if is_narrowed else "as the data is large"
         said = f"dim is {now} and not {width}, {cause}; set dim to choose it yourself"

@@ -5,12 +5,14 @@ import os
 import torch
 
 from disen_ops.common import limits
+from disen_ops.common.ranks import gathered
 from disen_ops.data.problem import Data, Problem, domains_of, graphs_of, problems_of
 from disen_ops.data.split import PARTS
 from disen_ops.models import Config, Model
 from disen_ops.scoring.neighbours import neighbour_count
 
 _BASE_BYTES, _EDGE_BYTES = 900e6, 48
+_SERVED_TABLES = 3  # the model's, its embeddings, and those that the test was read on
 _NEIGHBOUR_BYTES = 28  # while the blend's weights are being chosen
 
 
@@ -30,14 +32,25 @@ def memory_for_one(device: torch.device) -> float:
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
     sharing = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if device.type == "cpu" else 1
-    return limits.memory_bytes() / sharing
+    return limits.memory_bytes(sharing)
 
 
-def job_bytes(model: type[Model], config: Config, data: Data) -> float:
-    """The model's own estimate, with Python's libraries, two copies of the data and the walk."""
+def job_bytes(model: type[Model], config: Config, data: Data, share: Data | None = None) -> float:
+    """The model's own estimate, with Python's libraries, two copies of the data and the walk.
+
+    A rank trains on its `share` while the data waits on disk, and needs that only at the end.
+    """
     edges = sum(domain.part(part).num_edges for domain in domains_of(data) for part in PARTS)
     walks = _NEIGHBOUR_BYTES * sum(map(_most_neighbours, problems_of(data, torch.device("cpu"))))
-    return model.peak_bytes(config, *graphs_of(data)) + _BASE_BYTES + _EDGE_BYTES * edges + walks
+    if share is None:
+        return (
+            model.peak_bytes(config, *graphs_of(data)) + _BASE_BYTES + _EDGE_BYTES * edges + walks
+        )
+    nodes = sum(sum(domain.train.shape) for domain in domains_of(data))
+    tables = _SERVED_TABLES * 4 * getattr(config, "dim", 0) * nodes
+    training = model.peak_bytes(config, *graphs_of(share))
+    own = _BASE_BYTES + tables + max(training, _EDGE_BYTES * edges + walks)
+    return float(max(gathered(own)))
 
 
 def _most_neighbours(problem: Problem) -> float:

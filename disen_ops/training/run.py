@@ -133,10 +133,13 @@ class Run:
     def judges(self) -> list[Judge]:
         return [judge_for(each, self.description["seed"]) for each in self.measured]
 
-    def serve(self, data: Data, model: Model) -> None:
-        """Puts a model that has learned `data` in this one's place. The choices stay."""
+    def serve(self, data: Data, model: Model, tables: Sequence[Embeddings] = ()) -> None:
+        """Puts a model that has learned `data` in this one's place. The choices stay.
+
+        A rank's model has only some users, and so comes with the whole job's `tables`.
+        """
         self.learned, self.model_or_state = data, model
-        self.scorers = all_scorers(data, model, self.metrics["selection"], self.device)
+        self.scorers = all_scorers(data, tables or model, self.metrics["selection"], self.device)
         for derived in ("measured", "judges"):
             vars(self).pop(derived, None)
 

@@ -5,21 +5,24 @@ import functools
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from disen_ops import functional
+from disen_ops.common import ranks
 from disen_ops.data.batches import Batches
 from disen_ops.data.problem import Data, graphs_of, problems_of
 from disen_ops.evaluation.protocols import Validation, held_out_parts
 from disen_ops.graph import Graph
+from disen_ops.graph.axes import SharedAxis
 from disen_ops.models.base import Model, tables_of
 from disen_ops.models.config import Config
 from disen_ops.randomness import Stream
 from disen_ops.training.checkpoints import flattened, grouped
+from disen_ops.training.layout import Layout
 from disen_ops.training.replay import Replay
 from disen_ops.training.run import Record
 
@@ -37,6 +40,10 @@ class Trainer:
         if not self.parameters:
             raise ValueError(f"{type(model).__name__} has no parameter to train")
         self.device = self.parameters[0].device
+        self.layout = Layout.of(model, data)
+        """Under torchrun, where `data` is a rank's share."""
+        if self.layout:
+            self.layout.agree(model)
         self.optimizer = torch.optim.Adam(
             model.parameter_groups() if isinstance(model, Model) else self.parameters,
             config.learning_rate,
@@ -49,8 +56,6 @@ class Trainer:
         self.stream = Stream(self.device, own=getattr(model, "contained", False))
         self.history: list[Record] = []
         self.best: dict[str, Tensor] = {}
-        self.combine: Callable[[list[Tensor]], None] | None = None
-        """Turns this process's losses and gradients into those of the whole job, in place."""
 
     @functools.cached_property
     def batches(self) -> Batches:
@@ -66,13 +71,11 @@ class Trainer:
 
     @functools.cached_property
     def validation(self) -> Validation | None:
-        problems = problems_of(self.data, self.device)
-        has_valid = "valid" in held_out_parts(problems)
-        return Validation(problems, self.seed, self.config.validation_users) if has_valid else None
+        return validation_of(self.data, self.config, self.seed, self.device)
 
     @functools.cached_property
     def _replay(self) -> Replay | None:
-        is_possible = self.device.type == "cuda" and self.stream.generators and not self.combine
+        is_possible = self.device.type == "cuda" and self.stream.generators and not self.layout
         return Replay(self.stream.generators["cuda"]) if is_possible else None
 
     @property
@@ -100,14 +103,17 @@ class Trainer:
     def _step(self, batch: tuple[Any, ...]) -> dict[str, Tensor]:
         self.optimizer.zero_grad()
         is_cast = self.config.precision == "bf16"
-        with torch.autocast(self.device.type, torch.bfloat16, is_cast, cache_enabled=False):
+        with (
+            ranks.together(self.layout is not None),
+            torch.autocast(self.device.type, torch.bfloat16, is_cast, cache_enabled=False),
+        ):
             found = self.model(*batch)
         terms = {"loss": found} if isinstance(found, Tensor) else found
         losses = torch.stack([term.float() for term in terms.values()])
         losses.sum().backward()
         losses = losses.detach()
-        if self.combine:
-            self.combine([losses, *(p.grad for p in self.parameters if p.grad is not None)])
+        if self.layout:
+            self.layout.average(self.model, losses)
         self.optimizer.step()
         with torch.no_grad():
             getattr(self.model, "after_step", tuple)()
@@ -191,6 +197,15 @@ class Trainer:
         groups |= {f"adam{i}": s for i, s in self.optimizer.state_dict()["state"].items()}
         return flattened(groups)
 
+    def names_in_state(self) -> dict[str, str]:
+        """For the keys of `state`, the parameter that each is shaped like."""
+        names = {parameter: name for name, parameter in self.model.named_parameters()}
+        found = {f"{group}/{name}": name for group in ("model", "best") for name in names.values()}
+        found |= {f"average/{i}": names[p] for i, p in enumerate(self.parameters)}
+        for i, p in enumerate(p for group in self.optimizer.param_groups for p in group["params"]):
+            found |= {f"adam{i}/{moment}": names[p] for moment in ("exp_avg", "exp_avg_sq")}
+        return found
+
     def restore(self, state: dict[str, Tensor], history: list[Record]) -> None:
         groups = grouped(state)
         self.history, self.best = history, groups.get("best", {})
@@ -199,6 +214,15 @@ class Trainer:
         self.model.load_state_dict(groups["model"])
         adam = {int(group[4:]): part for group, part in groups.items() if group.startswith("adam")}
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": adam})
+
+
+def validation_of(
+    data: Data, config: Config, seed: int, device: torch.device, own: Sequence[SharedAxis] = ()
+) -> Validation | None:
+    """None if the data has no such part."""
+    problems = problems_of(data, device)
+    has_valid = "valid" in held_out_parts(problems)
+    return Validation(problems, seed, config.validation_users, own) if has_valid else None
 
 
 def _plain(figures: Any) -> Any:

@@ -17,7 +17,7 @@ def test_lists_exactly_the_unseen_items(seed, pattern, users, items):
     graph = random_graph(pattern, users, items)
     sampler, asked = NegativeSampler(graph), (torch.arange(users)[:, None], torch.arange(items))
     found = sampler.nth_unseen(*asked)
-    assert len(sampler.keys.values) == graph.num_edges  # from here on it searches as on a GPU
+    assert len(sampler.keys) == graph.num_edges  # from here on it searches as on a GPU
     assert torch.equal(sampler.nth_unseen(*asked), found)
     for row, seen in zip(found.tolist(), graph.to_torch().to_dense(), strict=True):
         unseen = (seen == 0).nonzero()[:, 0].tolist()

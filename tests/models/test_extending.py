@@ -51,15 +51,18 @@ def test_trains_resumes_recommends_and_reports(cli, simgcl):
     assert "simgcl" not in sys.modules
 
 
+@pytest.mark.long
 def test_runs_under_torchrun(tmp_path, simgcl):
     FILMS.to_csv(data := tmp_path / "films.csv", index=False)
     model, run = f"{tmp_path}/simgcl.py:SimGCL", tmp_path / "run"
     finished(torchrun(2, "disen_ops", "train", model, data, "--out", run, "--epochs=2", *SMALL))
     two = disen_ops.load(run)
     one = disen_ops.fit(data, model=model, config=two.description["config"], compare=False)
-    torch.testing.assert_close(
-        [r["loss"] for r in two.history], [r["loss"] for r in one.history], rtol=1e-4, atol=0
-    )
+    assert (run / "checkpoint-1.safetensors").exists()
+    for found, record in zip(two.history, one.history, strict=True):  # from other draws
+        assert found["loss"]["bpr"] == pytest.approx(record["loss"]["bpr"], rel=0.05)
+        # An item that both ranks draw is a negative twice, which adds at most 0.2 log 2.
+        assert 0 < found["loss"]["contrastive"] - record["loss"]["contrastive"] < 0.2 * 0.7 + 0.05
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -65,7 +65,7 @@ def test_weights_count():
 
 def test_the_width_shrinks_to_fit_unless_it_is_given(monkeypatch):
     room = job_bytes(DCCF, DCCFConfig.preset(dim=48), DATA) / 0.7999
-    monkeypatch.setattr("disen_ops.common.limits.memory_bytes", lambda: room)
+    monkeypatch.setattr("disen_ops.common.limits.memory_bytes", lambda sharing: room)
     request = plan.Request((DATA, None), None, None, None, 0, {})
     with pytest.warns(UserWarning, match="dim is 48 and not 192, to fit in"):
         assert plan.planned(request, {}).config.dim == 48

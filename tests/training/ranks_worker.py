@@ -1,6 +1,8 @@
-"""Run by torchrun: one step of each model on the ranks, against the same step in one process."""
+"""Run by torchrun: what the ranks compute together, against the same in one process."""
 
 import dataclasses
+import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -8,121 +10,205 @@ import torch
 import torch.distributed as dist
 
 import disen_ops
-from disen_ops import Graph, info_nce, propagate
+from disen_ops import edge_softmax, info_nce, intent_aggregate, masked_propagate, propagate
+from disen_ops.common import ranks
+from disen_ops.common.errors import Notice
+from disen_ops.data.batches import DomainBatch
 from disen_ops.data.loading import load_domains, load_split
-from disen_ops.models import MODELS
+from disen_ops.data.problem import domains_of
+from disen_ops.models import MODELS, LightGCN
 from disen_ops.models.base import tables_of
-from disen_ops.nn import GraphHolder
-from disen_ops.training import distributed, sharding
+from disen_ops.nn import IntentRouting
+from disen_ops.ops.masked_encoder import has_kernel
+from disen_ops.runs import shards
+from disen_ops.runs.run_folder import RunFolder
+from disen_ops.training import distributed
 from disen_ops.training.building import built
+from disen_ops.training.division import Division, outline
 from disen_ops.training.trainer import Trainer
-from tests.samples import BOOKS, FILMS
+from tests.samples import BOOKS, FILMS, shop
 
 CPU = torch.device("cpu")
+ONE, TWO = load_split(FILMS), load_domains(FILMS, BOOKS)
+NO_DRAWS = {"contrast_weight": 0, "decoder_noise": 0, "dropout": 0}
 CASES = [
-    ("dccf", "rlmrec", {"batch_size": 300}),
-    ("dccf", "paper", {"batch_size": 2}),  # fewer anchors than three ranks
-    ("dccf", "paper", {"batch_size": 300, "contrast_method": "moments"}),
-    ("lightgcn", "bpr", {"batch_size": 300}),
-    *((model, "default", {}) for model in ("dccf", "lightgcn", "disco")),
-    ("disco", "sampled", {"batch_size": 200, "contrast_users": 30}),
-    ("disco", "sampled", {"batch_size": 1, "contrast_users": 2, "layers": 1}),  # only some rows
+    ("dccf", "default", {}),
+    ("dccf", "default", {"layers": 3, "batch_size": 2}),  # a rank with no rows to contrast
+    ("dccf", "default", {"local_mask": False, "intent_mask": False}),  # not the fused encoder
+    ("dccf", "rlmrec", {}),
+    ("dccf", "rlmrec", {"disentangle": False}),
+    ("dccf", "paper", {}),
+    ("dccf", "paper", {"contrast_method": "moments"}),
+    ("lightgcn", "default", {}),
+    ("lightgcn", "bpr", {}),
+    ("dgcf", "default", {"layers": 2, "independence_weight": 0}),
+    ("disco", "default", NO_DRAWS),
+    ("disco", "sampled", NO_DRAWS),
 ]
 
 
-def trainer_for(model, preset, changes):
-    config = MODELS[model].config_class.preset(preset, dim=12, **changes)
-    data = load_domains(FILMS, BOOKS) if model == "disco" else load_split(FILMS)
-    still = dataclasses.replace(config, learning_rate=0)
-    return Trainer(built(MODELS[model], data, config, 0, CPU), data, still, 0)
+def assert_near(found, expected, case=None, share=2e-5):
+    assert (found - expected).norm() <= share * expected.norm(), case
 
 
-def outcome(trainer):
-    model, batches = trainer.model, trainer.batches
-    with trainer.stream.seeded(1):
-        batch = next(iter(batches))
-        losses = trainer.step(batch)
-        with torch.no_grad():
-            figures = trainer.validation(tables_of(model)) | model.diagnostics(batches)
-    grads = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
-    return batch, losses, grads, figures
+def trainers(model, preset, changes):
+    """One process's, this rank's, and the division. They compute gradients, and do not move."""
+    kind, data = MODELS[model], TWO if model == "disco" else ONE
+    config = kind.config_class.preset(preset, dim=16, **changes)
+    still, division = dataclasses.replace(config, learning_rate=0), Division.of(kind, data)
+    share = division.share(data)
+    whole = Trainer(built(kind, data, config, 0, CPU), data, still, 0)
+    part = Trainer(built(kind, share, config, 0, CPU, outline=outline(data)), share, still, 0)
+    if model != "disco":  # whose start numbers the users of both domains in another order
+        for name, value in division.state(part.model, data).items():
+            assert_near(value, whole.model.state_dict()[name], (model, name), 1e-3)
+    part.layout.take(part.model, whole.model)
+    for trainer in (whole, part):
+        for module in trainer.model.modules():
+            if getattr(module, "reads_every_row", False):
+                module.size = 512  # one group, so that the softmax draws nothing
+    return whole, part, division
 
 
-def edges_held(trainer):
-    graphs = [m.graph for m in trainer.model.modules() if isinstance(m, GraphHolder)]
-    samplers = getattr(trainer.batches, "samplers", ())
-    columns = [c for s in samplers for c in (s.items, s.negatives.keys)]
-    edges = [getattr(graph, "own", graph).num_edges for graph in graphs]
-    return torch.tensor(edges + [len(c.values) for c in columns])
+def same_batches(whole, part, division):
+    """One for each, such that the ranks' together are the one process's."""
+    with whole.stream.seeded(1):
+        batch = next(iter(whole.batches))
+    with part.stream.seeded(1):
+        own = next(iter(part.batches))
+    if isinstance(own[0], DomainBatch):
+        pairs = TWO.overlap()[:, 0].contiguous(), division.users[0].own[part.model.overlap[:, 0]]
+        return own, tuple(
+            DomainBatch(
+                *map(ranks.joined, (users.own[mine.users], mine.items)),
+                *map(ranks.joined, (torch.searchsorted(*pairs)[mine.pairs], mine.pair_items)),
+                *theirs[4:],
+            )
+            for mine, theirs, users in zip(own, batch, division.users, strict=True)
+        )
+    if len(own) == 2:
+        return own, batch
+    count = dist.get_world_size()
+    positives = own[1] % 40 * count + dist.get_rank()  # an item of two ranks would count twice
+    own = tuple(ids[:200] for ids in (own[0], positives, own[2]))  # as many on each
+    return own, tuple(map(ranks.joined, (division.users[0].own[own[0]], *own[1:])))
 
 
 def check_models():
     for case in CASES:
-        whole, part = trainer_for(*case), trainer_for(*case)
-        batch, losses, grads, figures = outcome(whole)
-        distributed.keep_share(part)
-        found = outcome(part)
-        torch.testing.assert_close(found[0], batch, rtol=0, atol=0)
-        torch.testing.assert_close(found[1], losses, rtol=1e-5, atol=1e-8)
-        assert found[2].keys() == grads.keys()
-        for name, grad in grads.items():
-            assert (found[2][name] - grad).norm() <= 2e-5 * grad.norm(), (case, name)
-        torch.testing.assert_close(found[3], figures, rtol=1e-3, atol=1e-6)
-        share = edges_held(part) * dist.get_world_size() / edges_held(whole)
-        assert (share - 1).abs().max() < 0.1, (case, share)
-
-
-def check_a_hub_that_leaves_ranks_no_rows():
-    graph = Graph.from_edges([0] * 9 + [9], [*range(9), 4], (10, 10))
-    x = torch.arange(20.0).view(10, 2).requires_grad_()
-    for rows in (None, torch.tensor([9, 0, 9, 3])):
-        expected = propagate(graph, x, rows=rows)
-        found = propagate(sharding.Shard(graph), x, rows=rows)
-        grads = [torch.autograd.grad(out.square().sum(), x)[0] for out in (found, expected)]
-        sharding.average(grads[:1])
-        torch.testing.assert_close((found, grads[0]), (expected, grads[1]))
+        whole, part, division = trainers(*case)
+        own, batch = same_batches(whole, part, division)
+        torch.testing.assert_close(part.step(own), whole.step(batch), rtol=1e-5, atol=1e-8)
+        for name, parameter in whole.model.named_parameters():
+            found = part.model.get_parameter(name).grad
+            assert (found is None) == (parameter.grad is None)
+            if found is not None:
+                assert_near(part.layout.joined(name, found), parameter.grad, (case, name))
+        for found, tables in zip(division.tables(part.model), tables_of(whole.model), strict=True):
+            torch.testing.assert_close(vars(found), vars(tables))
+        assert len(part.batches) == len(whole.batches) == sum(1 for _ in part.batches)
+        for held, every in zip(*map(domains_of, (part.data, whole.data)), strict=True):
+            assert (
+                abs(held.train.num_edges * dist.get_world_size() / every.train.num_edges - 1) < 0.1
+            )
 
 
 def check_that_a_share_is_right_or_refuses():
-    interactions = load_split(FILMS).train
-    graph = interactions.bipartite().normalized()
-    share, x = sharding.Shard(graph), torch.arange(graph.shape[0] * 2.0).view(-1, 2)
-    for found in (propagate(share.T, x), share @ x, torch.sparse.mm(share, x)):
-        torch.testing.assert_close(found, graph @ x)
-    assert share.degrees().equal(graph.degrees())
-    for call in (
-        lambda: sharding.Shard(interactions).T,
-        lambda: share.edges(),
-        lambda: share.normalized("row"),
-        lambda: propagate(share, x, graph.weight),
+    interactions = Division.of(LightGCN, ONE).share(ONE).train
+    graph, share = (each.bipartite().normalized() for each in (ONE.train, interactions))
+    nodes, items = share.axes[0], torch.tensor([-1, -3, -1])
+    x = torch.randn(graph.shape[0], 4, generator=torch.Generator().manual_seed(0))
+    w = x[:8].view(2, 4, 4)
+    for op in (
+        lambda g, x: propagate(g.T, x),
+        lambda g, x: torch.sparse.mm(g.normalized("row"), x),
+        lambda g, x: masked_propagate(g, x.sin(), x),
+        lambda g, x: intent_aggregate(g, x, w, w),
+        lambda g, x: IntentRouting(g, 2)(x),
     ):
+        whole, own = x.clone().requires_grad_(), x[nodes.places].requires_grad_()
+        expected, found = op(graph, whole), op(share, own)
+        expected.square().sum().backward()
+        nodes.total(lambda rows: rows.square().sum(), found).backward()
+        nodes.average(own.grad)
+        assert_near(found, expected[nodes.places])
+        assert_near(own.grad, whole.grad[nodes.places])
+    assert share.degrees().equal(graph.degrees()[nodes.places])
+    assert share.reached(items + share.shape[0]).equal(
+        graph.reached(items + graph.shape[0])[nodes.places]
+    )
+    assert has_kernel(share, x[nodes.places].split(interactions.shape), (), 1, True, False)
+    for call in (share.to_scipy, share.to_torch, lambda: edge_softmax(share, share.weight)):
         with pytest.raises(ValueError, match="needs the whole graph"):
             call()
 
 
-def check_that_a_callback_gets_whole_results():
+def check_that_a_run_is_one_process_s():
     x, losses = torch.arange(40.0).view(10, 4).sin(), []
-    settings = {"preset": "rlmrec", "dim": 4, "epochs": 1, "compare": False}
-    run = disen_ops.fit(
-        FILMS, callback=lambda _: losses.append(info_nce(x, x, temperature=1)), **settings
-    )
-    assert losses == [info_nce(x, x, temperature=1)]
-    one = disen_ops.fit(FILMS, alone=True, **settings)
-    torch.testing.assert_close(run.model.state_dict(), one.model.state_dict(), rtol=0, atol=1e-4)
+    # The shop has enough items for the pilot's softmax to draw groups, so it gets no pilot.
+    for data, given in ((FILMS, {}), (shop(), {"model": "lightgcn", "score_temperature": 0.2})):
+        settings = {"dim": 16, "epochs": 2, "batches_per_epoch": 2} | given
+        run = disen_ops.fit(
+            data, callback=lambda _: losses.append(info_nce(x, x, temperature=1)), **settings
+        )
+        assert losses[-1] == info_nce(x, x, temperature=1)  # a callback is left alone
+        one = disen_ops.fit(data, alone=True, **settings)
+        assert run.description == one.description
+        for found, record in zip(run.history, one.history, strict=True):
+            assert found["loss"] == pytest.approx(record["loss"], rel=1e-4)
+            assert found["valid"] == pytest.approx(record["valid"], rel=1e-2)
+        assert run.metrics["baselines"] == one.metrics["baselines"]
+        assert run.metrics["blend"]["test"] == pytest.approx(one.metrics["blend"]["test"], rel=2e-2)
+        assert_near(run.tables[0].users, one.tables[0].users, share=1e-2)
+        assert_near(run.model.embeddings().users, run.tables[0].users)
+        assert torch.equal(run.neighbours[0][0].dense(), one.neighbours[0][0].dense())
 
 
-def check_that_routing_keeps_its_whole_graph():
-    run, one = (disen_ops.fit(FILMS, model="dgcf", dim=8, epochs=1, alone=a) for a in (False, True))
-    assert run.history[0]["loss"] == pytest.approx(one.history[0]["loss"], rel=1e-5)
+class Undeclared(LightGCN):
+    node_tables = ()
+
+
+class OwnSums(LightGCN):
+    def encode(self):
+        rows, cols = self.adjacency.graph.edges()
+        return self.embedding.index_add(0, rows, self.embedding[cols])
+
+
+def check_models_that_cannot_be_divided():
+    settings = {"preset": "bpr", "epochs": 1, "compare": False, "refit": False}
+    with pytest.warns(Notice, match="declares no node_tables"):
+        run = disen_ops.fit(FILMS, model=Undeclared, **settings)
+    one = disen_ops.fit(FILMS, model=Undeclared, alone=True, **settings)
+    assert run.history[0]["loss"] == one.history[0]["loss"]
+    with pytest.raises(ValueError, match="different embeddings of the items"):
+        disen_ops.fit(FILMS, model=OwnSums, **settings)
+
+
+def check_shards_from_machines_that_do_not_see_the_folder(path):
+    _, part, division = trainers("dccf", "default", {})
+    part.step(next(iter(part.batches)))
+    rows, folder = part.layout.rows_of(part.names_in_state()), RunFolder(path)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(shards, "_reached", lambda folder: None)
+        shards.stage(None if dist.get_rank() else folder, part.state(), [], rows)
+    if not dist.get_rank():
+        folder.commit()
+    dist.barrier()
+    own = shards.read(folder.snapshot(), {key: places for key, (places, _) in rows.items()})[0]
+    torch.testing.assert_close(own, part.state(), rtol=0, atol=0)
+    whole = shards.read(folder.snapshot())[0]
+    for name, value in division.state(part.model, ONE).items():
+        assert whole[f"model/{name}"].equal(value)
 
 
 if __name__ == "__main__":
+    warnings.simplefilter("ignore", Notice)
     with distributed.joined("cpu"):
-        check_models()
-        check_a_hub_that_leaves_ranks_no_rows()
         check_that_a_share_is_right_or_refuses()
-        check_that_a_callback_gets_whole_results()
-        check_that_routing_keeps_its_whole_graph()
+        check_models()
+        check_that_a_run_is_one_process_s()
+        check_models_that_cannot_be_divided()
+        check_shards_from_machines_that_do_not_see_the_folder(sys.argv[1])
         try:
             distributed.require_agreement(settings=1, data=dist.get_rank() == 1)
         except ValueError as error:
