@@ -26,8 +26,9 @@ class Line(NamedTuple):
     number: int
 
     def place(self, folder: str) -> str:
-        """As `file:number`, with no `folder` in front."""
-        return f"{self.file.removeprefix(folder + os.sep)}:{self.number}"
+        """As `file:number`, from `folder`, or for an installed package from its name."""
+        file = self.file.rpartition(f"site-packages{os.sep}")[2]
+        return f"{file.removeprefix(folder + os.sep)}:{self.number}"
 
     def text(self) -> str:
         return linecache.getline(self.file, self.number).strip()

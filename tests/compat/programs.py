@@ -150,8 +150,12 @@ def run(lines):
             seen.append(out)
             upstream = torch.arange(out.numel()).view(out.shape).cos()
             names["loss"] = names["loss"] + (out * upstream).sum()
-    gradients = [each.grad for each in (*leaves, *large) if each.is_leaf or each.retains_grad]
-    return [*seen, *large, *gradients, torch.get_rng_state()]
+    for each in (*leaves, *large):
+        try:
+            seen += [each.clone(), each.grad if each.is_leaf or each.retains_grad else None]
+        except RuntimeError as error:  # a view from `no_grad` whose base was edited
+            seen.append(str(error)[-40:])
+    return [*seen, torch.get_rng_state()]
 
 
 __all__ = ["F", "checkpoint", "copy", "np", "pickle", "program", "run"]  # the programs use these

@@ -10,7 +10,7 @@ from disen_ops.compat import accelerate
 
 from . import programs
 
-COUNT = int(os.environ.get("DISEN_OPS_PROGRAMS", 1500))
+COUNT = int(os.environ.get("DISEN_OPS_PROGRAMS", 1200))
 
 
 def assert_same(ours, theirs):

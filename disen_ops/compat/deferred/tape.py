@@ -17,6 +17,9 @@ from disen_ops.compat import identity
 from disen_ops.ops.registry import wants_grad
 
 _TRACER = torch._C.DispatchKeySet(torch._C._parse_dispatch_key("Tracer"))  # type: ignore[arg-type]
+_MAX_METAS = 1024
+
+_metas: dict[tuple[Any, str], Any] = {}
 _lock = threading.RLock()
 
 
@@ -41,11 +44,31 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
     results: list[Slot]
 
+    def metas(self) -> Any:
+        """The results with no values. torch works many of them out in Python, so they are kept."""
+        args, kwargs = mapped((Slot, Tensor), _meta_of, (self.args, self.kwargs))
+        key = self.op, repr(mapped(Tensor, _layout_of, (args, kwargs)))
+        if (metas := _metas.get(key)) is None:
+            if len(_metas) >= _MAX_METAS:
+                _metas.clear()
+            metas = _metas[key] = self.op(*args, **kwargs)
+        return metas
+
     def run(self) -> None:
         args, kwargs = mapped(Slot, lambda slot: slot.value, (self.args, self.kwargs))
         out = self.op(*args, **kwargs)
         for slot, value in zip(self.results, listed(out), strict=False):
             slot.fill(value)
+
+
+def _meta_of(held: Slot | Tensor) -> Tensor:
+    if isinstance(held, Slot):
+        return held.meta
+    return torch.empty_strided(held.shape, held.stride(), dtype=held.dtype, device="meta")
+
+
+def _layout_of(meta: Tensor) -> tuple[Any, ...]:
+    return meta.shape, meta.stride(), meta.storage_offset(), meta.dtype
 
 
 class Tape:

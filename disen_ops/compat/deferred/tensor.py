@@ -202,11 +202,6 @@ def record(tape: Tape, op: Any, args: Any, kwargs: Any, copies: Copies | None = 
             tape.sources.append((weakref.ref(tensor), private))
         return private
 
-    def meta_of(each: Slot | Tensor) -> Tensor:
-        if isinstance(each, Slot):
-            return each.meta
-        return torch.empty_strided(each.shape, each.stride(), dtype=each.dtype, device="meta")
-
     with torch._C.DisableTorchFunction(), torch.no_grad():
         call = Call(op, mapped(Tensor, held, args), mapped(Tensor, held, kwargs), results=[])
         if op._schema.is_mutable:
@@ -214,8 +209,7 @@ def record(tape: Tape, op: Any, args: Any, kwargs: Any, copies: Copies | None = 
                 raise NotImplementedError(f"{op} cannot wait")
             out = args[0]
         else:
-            meta_args, meta_kwargs = mapped((Slot, Tensor), meta_of, (call.args, call.kwargs))
-            metas = op(*meta_args, **meta_kwargs)
+            metas = call.metas()
             call.results.extend(Slot(meta) for meta in listed(metas))
             tensors = [Deferred(tape, slot) for slot in call.results]
             out = tensors[0] if isinstance(metas, Tensor) else type(metas)(tensors)
