@@ -11,16 +11,13 @@ from .race import OURS, with_gradients
 from .steps import torch_sparse_or_plain
 
 PAGE = Path(__file__).parents[1] / "docs/migration.md"
-TOPICS = (
-    *("mask", "sslrec", "selfrec", "all nodes", "adagcl", "uniformity", "edge dropout"),
-    *("edge dropout, unchanged code", "edge scores", "recbole", "evaluation"),
-)
+TOPICS = "mask", "sslrec", "edge dropout", "edge dropout, unchanged code", "recbole", "evaluation"
 
 
 def snippets():
     """The page's functions, by name."""
     names = {"torch_sparse": torch_sparse_or_plain()[0]}
-    for block in re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL):
+    for block in re.findall(r"```python\n(.*?)```", PAGE.read_text("utf-8"), re.DOTALL):
         if "def " in block:
             exec(block, names)
     return names
@@ -35,15 +32,6 @@ def pairs(interactions, rows):
     edges, coo, users = graph.edges(), graph.to_torch(torch.sparse_coo), torch.arange(rows // 2)
     tables, seen = x.detach().split(interactions.shape), interactions.select(users)
     seen_edges, held = seen.edges(), names["recbole_after"](coo)
-    nodes = torch.randperm(len(x))[:rows]
-    layers = [torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Tanh()) for _ in range(2)]
-    head = torch.nn.Linear(64, 1)
-
-    def both(name, variables, *rest):
-        return [
-            with_gradients(lambda *v, s=s: names[f"{name}_{s}"](*v, *rest), *variables)
-            for s in ("before", "after")
-        ]
 
     def with_dropout(side, matrix):
         def encode(embeddings):
@@ -67,13 +55,8 @@ def pairs(interactions, rows):
             with_gradients(lambda *v, s=s: names[f"sslrec_{s}"](*v, v[1], 0.2), a, b)
             for s in ("before", "after")
         ],
-        "selfrec": both("selfrec", (a, b), 0.2),
-        "all nodes": both("all_nodes", (keys, x), nodes[: rows // 4], 0.2),
-        "adagcl": both("adagcl", (a, b), 0.5),
-        "uniformity": both("uniformity", (a,)),
         "edge dropout": (dropped, with_dropout("after", graph)),
         "edge dropout, unchanged code": (dropped, accelerated),
-        "edge scores": both("scores", (x,), *edges, *layers, head),
         "recbole": (
             with_gradients(lambda e: names["lightgcn"](coo, e, 3), x),
             with_gradients(lambda e: names["lightgcn"](held, e, 3), x),

@@ -99,6 +99,19 @@ def test_scores_that_need_no_kernel(reduce):
 
 
 @small
+def test_the_fused_ops_on_every_back_end(device):
+    a, x = (variable(rows, D).detach().to(device).requires_grad_() for rows in (N, 20))
+    rows, cols = torch.randint(20, (2, 200), device=device)
+
+    def run():
+        dots = masks(x, a[:D], rows, cols)
+        loss = over_norms(a, a.cos()).mean() + messages(x, a[:D], rows, cols).sum() * dots.mean()
+        return with_gradients(loss, a, x)
+
+    assert_fused("logsumexp_scores", run)
+
+
+@small
 def test_a_diagonal_that_dwarfs_its_row_cancels():
     a = F.normalize(torch.randn(N, D))
     with accelerate():
