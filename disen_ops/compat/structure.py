@@ -8,6 +8,7 @@ there a tensor that was seen before is trusted, and the device checks it on its 
 import functools
 import threading
 import weakref
+from collections import deque
 
 import torch
 from torch import Tensor
@@ -26,6 +27,7 @@ MAX_BYTES = 2 << 30
 MAX_OFFSET_BYTES = 128 << 20
 """Of what they take beyond `_EDGE_BYTES` an edge: few edges can span millions of rows."""
 _EDGE_BYTES = 76
+_IDENTITIES = 32
 _UNSEEN_EDIT = "disen_ops.compat: a graph's index was edited through `.data` or a shared tensor"
 
 
@@ -49,7 +51,7 @@ class Structure:
         self.slots = slots_of(sources, is_first) if graph.num_edges < len(cols) else None
         self.sources = sources if self.slots is None else None
         self.sole_owner: weakref.ref[Tensor] | None = None
-        self.last_seen_as: list[Identity | None] = []
+        self.seen_as: deque[list[Identity | None]] = deque(maxlen=_IDENTITIES)
         self._last_weighted: tuple[Tensor, Graph] | None = None
         if values is None:
             self.graph = graph
@@ -82,7 +84,7 @@ class Structure:
     ) -> bool:
         """`matches`, with no wait for the device."""
         same_kind = (shape, compressed) == (self.graph.shape, self.compressed)
-        if not (same_kind and all(seen_as) and seen_as == self.last_seen_as):
+        if not (same_kind and all(seen_as) and seen_as in self.seen_as):
             return False
         torch._assert_async((rows == self.rows).all() & (cols == self.cols).all(), _UNSEEN_EDIT)
         return True
@@ -102,9 +104,9 @@ class Structure:
         return torch.empty_like(values).index_copy(0, self.sources.long(), values)
 
     def weighted(self, values: Tensor) -> Graph:
-        """The graph with constant `values`. A CPU keeps the last, as most callers repeat them."""
+        """The graph with constant `values`. The last are kept, as most callers pass them again."""
         last = self._last_weighted
-        if last is None or not values.is_cpu or not have_same_content(values, last[0]):
+        if last is None or not have_same_content(values, last[0]):
             with torch.inference_mode(False):
                 values = values.detach().clone()
                 last = self._last_weighted = values, self.graph.with_weight(self.merged(values))
@@ -137,7 +139,7 @@ class Structure:
         if values is None:
             return batched_product(self.graph, x)
         is_constant = not wants_grad(values) and not transforms.are_transformed(values)
-        if is_constant and values.dtype == x.dtype == torch.float32:
+        if is_constant and values.is_cpu and values.dtype == x.dtype == torch.float32:
             return batched_product(self.weighted(values), x)
         return batched_product(self.graph, x, self.merged(values))
 
@@ -196,7 +198,8 @@ def structure_of(
             found.sole_owner = None if owner is None else weakref.ref(owner)
         elif found.sole_owner and (owner is None or found.sole_owner() is not owner):
             found.sole_owner = None
-        found.last_seen_as = seen_as
+        if all(seen_as) and seen_as not in found.seen_as:
+            found.seen_as.append(seen_as)
         if not _recent or _recent[0] is not found:
             _recent[:] = [found, *(known for known in _recent if known is not found)][
                 :MAX_STRUCTURES

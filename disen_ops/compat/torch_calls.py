@@ -189,9 +189,11 @@ def _multiply(matrix: Tensor, x: Tensor, transposed: bool = False) -> Tensor | N
     if len(x) != matrix.shape[0 if transposed else 1]:
         return None
     is_constant = not wants_grad(matrix)
-    if (found := _looked_up(matrix, is_constant)) is None:
+    if (found := _looked_up(matrix, is_constant and matrix.is_cpu)) is None:
         return None
     structure, values = found
+    if is_constant and not matrix.is_cpu:  # looking the values up would mean a wait
+        return _product_of(structure, structure.merged(values), x, transposed)
     if is_constant:
         graph = structure.weighted(values)
         return product(graph.T if transposed else graph, x)

@@ -374,3 +374,23 @@ def test_the_mode_rests_while_there_is_nothing_to_speed_up():
             assert is_watching_after(1)
         assert not is_watching_after(presence.WATCHED_STEPS)
         assert is_watching_after(presence.RESTING_STEPS - presence.WATCHED_STEPS)
+
+
+def test_a_gpu_s_index_is_not_read_again_until_it_is_edited(monkeypatch):
+    def as_on_a_gpu(tensor, owner):
+        return tensor.data_ptr(), tensor._version
+
+    reads, matches = [], structure.Structure.matches
+    monkeypatch.setattr(structure, "identity_of", as_on_a_gpu)
+    monkeypatch.setattr(structure.Structure, "matches", lambda *a: reads.append(1) or matches(*a))
+    structure.clear_cache()
+    (index, value), x = edges(), torch.randn(5, 3)
+    for _ in range(3):
+        torch_sparse.spmm(index, value, 7, 5, x)
+    assert not reads
+    index[0, :5] = 6
+    found = torch_sparse.spmm(index, value, 7, 5, x)
+    torch.testing.assert_close(found, dense(index, value, 7, 5) @ x)
+    index.data[0, :5] = 0
+    with pytest.raises(RuntimeError, match="was edited"):
+        torch_sparse.spmm(index, value, 7, 5, x)
