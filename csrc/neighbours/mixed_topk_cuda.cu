@@ -63,25 +63,33 @@ void add_model(Context& context, const MixedTopkArgs& args, const Scaled<Left>& 
     const int64_t tile = next_index(index, tiles), top = tile * kTile,
                   left = int64_t{index} * kTile;
     const Output out{batch.scores, args.count, batch.stride, batch.stride};
-    const Tile products =
-        product<true>(queries.factors + tile * queries.chunks,
-                      items.factors + int64_t{index} * items.chunks, items.chunks);
+    Tile scores = product<true>(queries.factors + tile * queries.chunks,
+                                items.factors + int64_t{index} * items.chunks, items.chunks);
     const PerColumn down(items.downs + left);
-    Tile scores = args.history.offsets ? out.read(top, left) : Tile{};
     unrolled<4>([&](int i) {
       const int64_t row = top + Tile::row(i);
       if (row >= args.count) return;
       const float scale = args.width ? args.query_scale[args.users[row]] : 0.0f;
-      const float inverse = args.history.offsets ? batch.inverse_lengths[row] : 0.0f;
       const float own_down = queries.downs[row] * kUp;
       unrolled<8>([&](int j) {
         const int64_t item = left + Tile::column(j);
-        const float model = products.at[i][j] * own_down * (down[j] * kUp) * scale;
-        const float share = scores.at[i][j] * inverse;
-        const float walk = args.walk_weight * (args.root ? sqrtf(share) : share);
-        scores.at[i][j] = item < args.items ? model + args.bias[item] + walk : -INFINITY;
+        const float model = scores.at[i][j] * own_down * (down[j] * kUp) * scale;
+        scores.at[i][j] = item < args.items ? model + args.bias[item] : -INFINITY;
       });
     });
+    if (args.history.offsets) {  // in a pass of its own, so that all fits in the registers
+      const Tile sums = out.read(top, left);
+      unrolled<4>([&](int i) {
+        const int64_t row = top + Tile::row(i);
+        if (row >= args.count) return;
+        const float inverse = batch.inverse_lengths[row];
+        unrolled<8>([&](int j) {
+          const float share = sums.at[i][j] * inverse;
+          if (left + Tile::column(j) >= args.items) return;
+          scores.at[i][j] += args.walk_weight * (args.root ? sqrtf(share) : share);
+        });
+      });
+    }
     out.write(scores, top, left);
   });
 }

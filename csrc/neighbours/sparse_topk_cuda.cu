@@ -21,7 +21,7 @@ struct Pruning {
 
 // A block is one warp. With a kShared of 0 it selects in `spare`.
 template <int kShared>
-__global__ void __launch_bounds__(kWarp) prune_kernel(Pruning job) {
+__global__ void __launch_bounds__(kWarp, 1) prune_kernel(Pruning job) {
   const SparseTopkArgs& args = job.args;
   const SparseProduct product{args.a, args.b, args.inner_scale};
   float* sums = job.sums + blockIdx.x * args.b.columns;
