@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from disen_ops import nn as nn
     from disen_ops.api import fit as fit
     from disen_ops.api import load as load
+    from disen_ops.api import study as study
 
 __all__ = [
     "Graph",
@@ -56,13 +57,14 @@ __all__ = [
 
 
 _MODULES = "compat", "functional", "models", "nn"
+_CALLS = "fit", "load", "study"
 
 
 def __getattr__(name: str) -> Any:
     """What brings pyarrow or the models with it, or few callers need, loads on first use."""
     if name in _MODULES:
         return importlib.import_module(f"disen_ops.{name}")
-    if name not in ("fit", "load"):
+    if name not in _CALLS:
         raise AttributeError(f"module 'disen_ops' has no attribute {name!r}")
     from disen_ops import api
 
@@ -70,4 +72,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_MODULES, "fit", "load"})
+    return sorted({*globals(), *_MODULES, *_CALLS})

@@ -101,7 +101,10 @@ class Model(nn.Module, abc.ABC):
         raise ValueError("this model has no intents")
 
     def intents(self, side: int) -> tuple[dict[str, Tensor], Tensor] | None:
-        """The prototypes [K, width] by kind, and how strongly each item leans to each: [I, K]."""
+        """The prototypes [K, width] by kind, and how strongly each item leans to each: [I, K].
+
+        The report lists the items that lean most. `run.intents()` does not need this.
+        """
         return None
 
     def edge_masks(self, user: int) -> dict[int, dict[str, list[float]]]:

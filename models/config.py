@@ -27,6 +27,8 @@ class Config:
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {"default": {}}
     SEARCH: ClassVar[dict[str, Any]] = {"learning_rate": (0.25, 3)}
     """What `tune` tries: (low, high) factors on the default, or a list of values."""
+    ABLATIONS: ClassVar[dict[str, dict[str, Any]]] = {}
+    """What `study --ablations` trains: each variant's name, and the settings that it changes."""
 
     learning_rate: float = 1e-3
     second_moment_decay: float = within(0.999, 0, 0.99999)

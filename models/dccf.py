@@ -40,13 +40,20 @@ class DCCFConfig(RecipeConfig):
     penalised_rows: Literal["all", "batch"] = "all"
     prototype_weight: float = 1e-4
 
-    # Turning one off gives the ablation of the paper's Table 3 that is named beside it.
-    disentangle: bool = True  # -Disen
-    local_mask: bool = True  # -LocalR
-    intent_mask: bool = True  # -DisenR
-    contrast_intents: bool = True  # -DisenG
-    contrast_masks: bool = True  # -AllAda
+    disentangle: bool = True
+    local_mask: bool = True
+    intent_mask: bool = True
+    contrast_intents: bool = True
+    contrast_masks: bool = True
 
+    ABLATIONS: ClassVar[dict[str, dict[str, Any]]] = {  # the paper's Tables 3 and 4
+        "-Disen": {"disentangle": False},
+        "-LocalR": {"local_mask": False},
+        "-DisenR": {"intent_mask": False},
+        "-DisenG": {"contrast_intents": False},
+        "-AllAda": {"contrast_masks": False},
+        "-CL": {"contrast_intents": False, "contrast_masks": False},
+    }
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {
         "default": RECIPE
         | {"dim": 192, "layers": 1, "intents": 64, "learning_rate": 0.06, "prototype_weight": 0.0},
@@ -232,11 +239,6 @@ class DCCF(Model, contained=True):
             return super().intent_weights(user, side)
         layers = torch.stack([e[user] for e in self.encode()[0][:-1]])
         return (layers @ self.user_intent).softmax(dim=-1)
-
-    def intents(self, side: int) -> tuple[dict[str, Tensor], Tensor] | None:
-        leaning = (self.encode()[0][-2][self.sizes[0] :] @ self.item_intent).softmax(dim=-1)
-        centres = {"user intents": self.user_intent.T, "item intents": self.item_intent.T}
-        return (centres, leaning) if self.config.disentangle else None
 
     def edge_masks(self, user: int) -> dict[int, dict[str, list[float]]]:
         graph, views = self.adjacency.graph, self.encode()[1]

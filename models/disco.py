@@ -65,12 +65,17 @@ class DisCoConfig(RecipeConfig):
     walk_alpha: float = within(0.5, 0, 1)
     walk_temperature: float = within(1.0, 1e-6)
 
-    # Turning one off gives the variant of the paper's Table 2 that is named beside it.
-    decoder: bool = True  # Variant 1
-    learned_prior: bool = True  # Variant 2
-    orthogonality: bool = True  # Variant 3
-    walk: bool = True  # Variant 4
+    decoder: bool = True
+    learned_prior: bool = True
+    orthogonality: bool = True
+    walk: bool = True
 
+    ABLATIONS: ClassVar[dict[str, dict[str, Any]]] = {  # the paper's Table 2
+        "1: no decoder": {"decoder": False},
+        "2: uniform prior": {"learned_prior": False},
+        "3: no orthogonality": {"orthogonality": False},
+        "4: no walk": {"walk": False},
+    }
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {
         "default": RECIPE
         | {
@@ -377,11 +382,6 @@ class DisCo(Model, contained=True):
         target, source = self.domains[side], self.domains[1 - side]
         z = source.intents(self.overlap.new_full((1,), user))[0]
         return target.log_prior(target.decoder(z))[0].exp()
-
-    def intents(self, side: int) -> tuple[dict[str, Tensor], Tensor]:
-        centres = self.domains[side].prototypes
-        items = self.embeddings()[side].items[:, : centres.numel()]
-        return {"intents": centres}, (items.unflatten(1, centres.shape) * unit(centres)).sum(dim=-1)
 
     def embeddings(self) -> list[Embeddings]:
         """Each domain's tables, without dropout. Inner products with `items` are the scores."""

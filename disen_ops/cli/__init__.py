@@ -7,7 +7,7 @@ from typing import Any
 
 import typer
 
-from disen_ops.cli import demo, doctor, runs, train, tune
+from disen_ops.cli import demo, doctor, runs, study, train, tune
 from disen_ops.common import startup
 from disen_ops.common.errors import Notice
 
@@ -22,10 +22,12 @@ for command in (
     demo.demo,
     train.train,
     tune.tune,
+    study.study,
     train.data,
     runs.recommend,
     runs.similar,
     runs.explain,
+    runs.intents,
     runs.update,
     runs.evaluate,
     runs.export,

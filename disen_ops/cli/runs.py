@@ -26,6 +26,9 @@ Exclude = Annotated[Path | None, Option(help="A file of item ids, one a line: ne
 Using = Annotated[
     str | None, Option(help="model, walk, blend or popularity. Default: the best on validation.")
 ]
+Names = Annotated[
+    Path | None, Option(help="A table of item ids and titles, to show in place of the ids.")
+]
 Repeats = Annotated[bool, Option("--repeats", help="Let a user's own items be listed too.")]
 Format = Annotated[str, Option("--format", help="csv, or jsonl for exact ids.")]
 
@@ -172,6 +175,43 @@ def explain(
         sys.stdout.writelines(json.dumps(reason._asdict()) + "\n" for reason in reasons)
 
 
+def intents(
+    run: Run,
+    item_names: Names = None,
+    user: Annotated[str | None, Option(help="Print this user's shelves instead.")] = None,
+    shelves: Annotated[int, Option(help="How many, with --user.")] = 3,
+    k: Count = 10,
+    domain: Annotated[str | None, Option(help="With two domains, whose items.")] = None,
+    file_format: Format = "csv",
+    model: Class = None,
+) -> None:
+    """Print each intent's most telling items, as CSV: intent,share,rank,item."""
+    from disen_ops.serving.results import csv_field, tell_of_formulas
+
+    _check_format(file_format)
+    loaded, titles = _load(run, model=model), {}
+    if item_names:
+        from disen_ops.report.titles import read_titles
+
+        titles = read_titles(item_names, loaded)
+    if user is None:
+        found = loaded.intents(k, domain=domain)
+    else:
+        found = loaded.shelves(user, shelves, k, domain=domain)
+        if not any(each.own.knows(user) for each in loaded.catalogues):
+            _note(f"{user!r}: unknown or with no training history, so these are popular items")
+    _note(f"these are groups of {loaded.problems[loaded.side(domain, user)].name} items")
+    found = [row._replace(items=[titles.get(item, item) for item in row.items]) for row in found]
+    if file_format == "jsonl":
+        sys.stdout.writelines(json.dumps(row._asdict()) + "\n" for row in found)
+        return
+    tell_of_formulas((item for row in found for item in row.items), "jsonl")
+    print("intent,share,rank,item")
+    for row in found:
+        for rank, item in enumerate(row.items, 1):
+            print(f"{row.intent},{row.share:.6g},{rank},{csv_field(item)}")
+
+
 @with_options(data=EVENT_OPTIONS)
 def update(
     run: Run,
@@ -256,9 +296,7 @@ def export(
 def report(
     run: Run,
     out: Annotated[Path | None, Option(help="Default: RUN/report.html.")] = None,
-    item_names: Annotated[
-        Path | None, Option(help="A table of item ids and titles, to show in place of the ids.")
-    ] = None,
+    item_names: Names = None,
     overwrite: Overwrite = False,
     model: Class = None,
 ) -> None:

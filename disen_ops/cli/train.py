@@ -35,6 +35,7 @@ _RUN_OPTIONS: dict[str, tuple[Any, Any, Any]] = {
     "out": (Path, Option(help="The run folder."), inspect.Parameter.empty),
     "epochs": (int | None, Option(help="The most epochs to train."), None),
     "seed": (int | None, Option(help="Default 0."), None),
+    "split_seed": (int | None, Option(help="The seed of the split. Default: --seed."), None),
     "preset": (str | None, Option(help="A named set of settings, such as paper."), None),
     "changes": (
         list[str] | None,

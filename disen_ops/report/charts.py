@@ -42,21 +42,13 @@ def curves(
     return _image(axes, caption)
 
 
-def bars(
-    groups: Sequence[str],
-    series: Mapping[str, Sequence[float]],
-    labels: tuple[str, str],
-    caption: str,
-) -> str:
+def bars(series: Mapping[str, Mapping[str, float]], labels: tuple[str, str], caption: str) -> str:
+    """Every series has a value for each of the same groups."""
     axes, width = _axes(*labels), 0.8 / len(series)
     for place, (name, values) in enumerate(series.items()):
-        axes.bar(
-            [group + (place + 0.5) * width - 0.4 for group in range(len(groups))],
-            values,
-            width,
-            label=name,
-        )
-    axes.set_xticks(range(len(groups)), groups)
+        middles = [group + (place + 0.5) * width - 0.4 for group in range(len(values))]
+        axes.bar(middles, list(values.values()), width, label=name)
+        axes.set_xticks(range(len(values)), list(values))
     return _image(axes, caption)
 
 
@@ -69,11 +61,4 @@ def spans(values: Mapping[str, Sequence[float]], x_label: str, caption: str) -> 
     axes.set_yticks(range(len(values)), values)
     axes.invert_yaxis()
     axes.xaxis.set_major_formatter(lambda share, _: f"{100 * share:.3g}%")
-    return _image(axes, caption)
-
-
-def scatter(points: Mapping[str, Any], caption: str) -> str:
-    axes = _axes("first principal component", "second")
-    for name, xy in points.items():
-        axes.scatter(*xy.T, s=16, label=name)
     return _image(axes, caption)

@@ -3,12 +3,11 @@
 import math
 from collections.abc import Iterator, Mapping
 from importlib import resources
-from typing import Any
 
 import torch
-from torch import Tensor
 
-from disen_ops.reference import unit
+from disen_ops.evaluation.breakdown import smoothness
+from disen_ops.models import Model
 from disen_ops.report import charts, lists
 from disen_ops.report.markup import row_of, table, tag
 from disen_ops.report.quality import Quality
@@ -32,10 +31,11 @@ def render(run: Recommender, titles: Mapping[str, str] | None = None) -> str:
     for side, (problem, quality) in enumerate(zip(problems, qualities, strict=True)):
         body.append(tag("h2", "A closer look" + f": {problem.name}" * problem.is_cold))
         body += [*quality.groups(), *lists.coverage(run, side), *lists.samples(run, side, titles)]
+        body += [*lists.intents(run, side, titles), *lists.shelves(run, side, titles)]
     kind = run.model_class.__name__ if run.model_class else run.name
     body += [tag("h2", f"The training: {kind} on {data}"), *_data(run), *_curves(run)]
     for side in range(len(problems)):
-        body += _intents(run, side, titles)
+        body += [*_smoothness(run, side), *_prototypes(run, side, titles)]
     body += [tag("h3", "Settings"), table(["setting", "value"], run.description["config"].items())]
     style = resources.files(__package__).joinpath("style.css").read_text("utf-8")
     return (
@@ -116,39 +116,19 @@ def _curves(run: Recommender) -> Iterator[str]:
     yield tag("h3", "Learning curves") + row_of(*figures)
 
 
-def _intents(run: Recommender, side: int, titles: Mapping[str, str]) -> Iterator[str]:
-    tables, problem = run.tables[side], run.problems[side]
-    item_ids = [titles.get(item, item) for item in problem.domain.item_ids]
-    whose = f": {problem.name}" * problem.is_cold
-    if found := run.model_class and run.model.intents(side):
-        centres, leaning = found
-        yield tag("h3", f"Intents{whose}")
-        yield row_of(
-            charts.scatter(_flattened(centres), "The intent prototypes, in two dimensions.")
-        )
-        top = leaning.T.topk(min(_TOP_ITEMS, len(item_ids))).indices.tolist()
-        header = ["intent", *(f"item {place + 1}" for place in range(len(top[0])))]
-        yield table(
-            header, ([intent, *(item_ids[i] for i in items)] for intent, items in enumerate(top))
-        )
-    yield tag("h3", f"Smoothness{whose}")
+def _prototypes(run: Recommender, side: int, titles: Mapping[str, str]) -> Iterator[str]:
+    """For a model of one's own that offers them."""
+    kind, ids = run.model_class, run.problems[side].domain.item_ids
+    if kind and kind.intents is not Model.intents and (found := run.model.intents(side)):
+        top = found[1].T.topk(min(_TOP_ITEMS, len(ids))).indices.tolist()
+        named = ("; ".join(titles.get(ids[item], ids[item]) for item in items) for items in top)
+        yield table(["the model's prototype", "items that lean to it most"], enumerate(named))
+
+
+def _smoothness(run: Recommender, side: int) -> Iterator[str]:
+    problem, distances = run.problems[side], smoothness(run.tables[side])
+    yield tag("h3", "Smoothness" + f": {problem.name}" * problem.is_cold)
     yield tag(
         "p", "MAD is the mean cosine distance between embeddings. Near 0, they are over-smoothed."
     )
-    yield table(
-        ["embeddings", "MAD"],
-        ([n, f"{_mean_distance(getattr(tables, n)):.3f}"] for n in ("users", "items")),
-    )
-
-
-def _mean_distance(table: Tensor) -> float:
-    units, pairs = unit(table.double()), max(1, len(table) * (len(table) - 1))
-    return 1 - (units.sum(dim=0).square().sum() - units.square().sum()).item() / pairs
-
-
-def _flattened(centres: dict[str, Tensor]) -> dict[str, Any]:
-    """The first two principal components of all the prototypes together."""
-    stacked = torch.cat(list(centres.values())).detach().cpu()
-    u, s, _ = torch.linalg.svd(stacked - stacked.mean(dim=0), full_matrices=False)
-    plane = torch.nn.functional.pad(u * s, (0, 2))[:, :2].split([len(c) for c in centres.values()])
-    return {name: points.numpy() for name, points in zip(centres, plane, strict=True)}
+    yield table(["embeddings", "MAD"], ([name, f"{mad:.3f}"] for name, mad in distances.items()))

@@ -1,21 +1,16 @@
 """What is served, how it compares, and for whom it works."""
 
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from disen_ops.data.timeline import OVERSTATES
+from disen_ops.evaluation.breakdown import by_degree
 from disen_ops.evaluation.comparison import section_of, tabulated, with_repeats
-from disen_ops.evaluation.ranking import AllItemRanking
 from disen_ops.evaluation.statistics import FEWEST_USERS, intervals
 from disen_ops.report import charts
 from disen_ops.report.markup import row_of, table, tag
 from disen_ops.serving.recommender import Recommender
 
-_GROUPS = 4
 _SCORERS = {
     "model": ("the model", "patterns of taste, learned from everyone's histories"),
     "walk": ("the item walk", "what people who had the same items also had"),
@@ -141,40 +136,18 @@ class Quality:
     def groups(self) -> Iterator[str]:
         if not self.part:
             return
-        problem, ranking = self.judge.problem, self.ranking
         names = [n for n in dict.fromkeys([self.serves, "model", "popularity"]) if n in self.rows]
-        held_out = self.judge.held_out(self.part)
-        by_user = by_edge = {plain_name(name): self.rows[name] for name in names}
-        if isinstance(ranking, AllItemRanking):
-            owner = torch.repeat_interleave(held_out.degrees()[self.users])
-            lists = {
-                plain_name(n): ranking.ranked(self.scorers[n])[:, :20].int().cpu() for n in names
-            }
-            by_edge = {n: (top[owner] == held_out.cols[:, None]).any(1) for n, top in lists.items()}
-        activity, popularity = problem.source.train.degrees(), problem.domain.train.T.degrees()
+        found = {plain_name(n): by_degree(self.judge, self.scorers[n], self.part) for n in names}
         yield tag("h3", "For whom it works")
         yield row_of(
             charts.bars(
-                *_by_quartile(activity[self.users], by_user),
+                {name: groups["users"] for name, groups in found.items()},
                 ("items in the user's history", self.criterion),
                 "From light users to heavy ones.",
             ),
             charts.bars(
-                *_by_quartile(popularity[held_out.cols], by_edge),
+                {name: groups["items"] for name, groups in found.items()},
                 ("users that the item has had", "share of hidden items found"),
                 "From rare items to popular ones.",
             ),
         )
-
-
-def _by_quartile(
-    degrees: Tensor, values: dict[str, Tensor]
-) -> tuple[list[str], dict[str, list[float]]]:
-    """Mean values in groups of about equal size, by degree."""
-    cuts = degrees.sort().values[torch.arange(_GROUPS) * len(degrees) // _GROUPS].unique().tolist()
-    ranges = list(itertools.pairwise([*cuts, int(degrees.max()) + 1]))
-    members = [(degrees >= low) & (degrees < high) for low, high in ranges]
-    names = [f"{low}-{high - 1}" if high - low > 1 else str(low) for low, high in ranges]
-    return names, {
-        name: [v[group].double().mean().item() for group in members] for name, v in values.items()
-    }

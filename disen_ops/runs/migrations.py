@@ -48,6 +48,7 @@ def upgraded(description: dict[str, Any], version: int) -> dict[str, Any]:
             options = {name: value for name, value in options.items() if "_share" not in name}
         description["data_options"] = options
         description["backends"] = {}
+    description.setdefault("split_seed", description["seed"])
     return description
 
 

@@ -12,12 +12,17 @@ from torch import Tensor
 from disen_ops.data.pairs import extended
 from disen_ops.data.problem import Problem
 from disen_ops.data.split import Split, union
+from disen_ops.evaluation.ranking import discounts
 from disen_ops.graph import Graph
 from disen_ops.graph.terms import ItemTable
 from disen_ops.reference import unit
 from disen_ops.scoring.mixture import Mixture
 from disen_ops.scoring.scorers import PERSONAL, ColdScorers, Scorers, one_row
-from disen_ops.serving.results import Recommendations
+from disen_ops.serving.groups import Groups, grouped
+from disen_ops.serving.results import Intent, Recommendations
+
+_TELLING_LIST = 50  # the recommendations that show a user's intents
+_TIE_BREAK = 0.01  # after a user's own intents come everyone's
 
 
 def numbers_of(ids: Sequence[str]) -> dict[str, int]:
@@ -195,6 +200,36 @@ class Catalogue:
             scale = table.inverse_spread(scorer.queries)
             scorer = dataclasses.replace(scorer, scale=scale, walk=walk)
         return self._listed(self.problem.domain.item_ids[item], name, scorer, k, allowed, [item])
+
+    @functools.cached_property
+    def groups(self) -> Groups:
+        return grouped(self.scorers.tables.without_popularity().items, self.scorers.counts)
+
+    def _interest(self, user: str, using: str | None) -> Tensor:
+        """A user's share of each intent: by its items in this domain, and by its list."""
+        groups = self.groups
+        best = torch.from_numpy(self.for_users([user], _TELLING_LIST, using, None).items[0])
+        best = best[best >= 0]
+        interest = groups.spread(best, discounts(torch.arange(len(best))))
+        if self.own.knows(user):
+            had = self.problem.domain.train.select(torch.tensor([self.own.numbers[user]]))
+            interest += groups.spread(had.cols, torch.ones(had.num_edges))
+        interest += _TIE_BREAK * groups.shares
+        return interest / interest.sum()
+
+    def shelves(
+        self, user: str, count: int, k: int, using: str | None, allowed: Tensor | None
+    ) -> list[Intent]:
+        """An intent with nothing left to offer gives its place to the next."""
+        interest, found = self._interest(user, using), list[Intent]()
+        for intent in interest.argsort(descending=True, stable=True).tolist():
+            is_in = self.groups.labels == intent
+            rows = self.for_users([user], k, using, is_in if allowed is None else is_in & allowed)
+            if rows:
+                found.append(Intent(intent, interest[intent].item(), [row.item for row in rows]))
+            if len(found) == count:
+                break
+        return found
 
 
 class ColdCatalogue(Catalogue):

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from disen_ops.common.errors import Notice, Option, RunError
 from disen_ops.data.ids import spelled
+from disen_ops.evaluation.breakdown import by_user
 from disen_ops.evaluation.comparison import judge_for, section_of, tabulated, with_repeats
 from disen_ops.evaluation.protocols import by_domain, held_out_parts
 from disen_ops.models import Model
@@ -20,7 +21,7 @@ from disen_ops.runs import outputs, saving
 from disen_ops.runs.run_folder import RunFolder
 from disen_ops.serving import reasons
 from disen_ops.serving.catalogue import Catalogue, catalogue_of
-from disen_ops.serving.results import Figures, Reason, Reasons, Recommendations, Vectors
+from disen_ops.serving.results import Figures, Intent, Reason, Reasons, Recommendations, Vectors
 from disen_ops.training.run import Run, all_scorers
 
 Id = str | int
@@ -91,8 +92,18 @@ class Recommender(Run):
             raise ValueError(f"this run has no held-out part called {part!r}")
         scorers, judge = self.measured[side], self.judges[side]
         if repeats:
-            judge = judge_for(scorers := scorers.with_repeats(), self.description["seed"])
+            judge = judge_for(scorers := scorers.with_repeats(), self.description["split_seed"])
         return judge(scorers[name], part, cutoffs)[0]
+
+    def evaluate_users(
+        self, part: str = "test", *, domain: str | None = None, using: str | None = None
+    ) -> dict[str, list[Any]]:
+        """`evaluate` by user, as columns: "user", its "weight" in the mean, and each metric."""
+        side = self.side(domain)
+        if part not in held_out_parts([each.problem for each in self.measured]):
+            raise ValueError(f"this run has no held-out part called {part!r}, or has learned it")
+        scorer = self.measured[side][self.catalogues[side].pick(using)]
+        return by_user(self.judges[side], scorer, part)
 
     def _filter(
         self, items: Ids | None, exclude: Ids | None
@@ -229,6 +240,42 @@ class Recommender(Run):
         ids, order = catalogue.problem.source.item_ids, sorted(shares, key=lambda i: -shares[i])
         return Reasons((Reason(ids[each], shares[each]) for each in order), catalogue.label(name))
 
+    def intents(self, k: int | None = None, *, domain: str | None = None) -> list[Intent]:
+        """Groups of items that the same users like, from the largest share of interactions down.
+
+        Each has all of its items, or the first `k`, with the most telling first. They are found by
+        clustering the model's item embeddings, and are not the model's own prototypes.
+        """
+        if k is not None:
+            _check_k(k)
+        catalogue = self.catalogues[self.side(domain)]
+        groups, ids = catalogue.groups, catalogue.problem.domain.item_ids
+        return [
+            Intent(intent, groups.shares[intent].item(), [ids[item] for item in items[:k].tolist()])
+            for intent, items in enumerate(groups.members)
+        ]
+
+    def shelves(
+        self,
+        user: Id,
+        shelves: int = 3,
+        k: int = 10,
+        *,
+        items: Ids | None = None,
+        exclude: Ids | None = None,
+        domain: str | None = None,
+        using: str | None = None,
+    ) -> list[Intent]:
+        """For each of a user's strongest intents, what `recommend` lists among that intent's items.
+
+        No item is on two shelves. The keywords are those of `recommend`.
+        """
+        _check_k(k)
+        _check_k(shelves, "shelves")
+        side = self.side(domain, name := spelled([user])[0])
+        allowed = self._filter(items, exclude)[0][side]
+        return self.catalogues[side].shelves(name, shelves, k, using, allowed)
+
     def update(
         self,
         events: Any,
@@ -269,12 +316,16 @@ class Recommender(Run):
         outputs.warn_of_out_of_date(run)
         return run
 
-    def embeddings(self, domain: str | None = None) -> dict[str, Vectors]:
+    def embeddings(
+        self, domain: str | None = None, *, popularity: bool = True
+    ) -> dict[str, Vectors]:
         """`users` and `items`, whose inner products are the model's scores.
 
         With two domains, also `decoded_users`: the other domain's users, mapped into this one.
+        `popularity=False` leaves out the last column that the default recipe adds for popularity.
         """
         problem, tables = self.problems[side := self.side(domain)], self.tables[side]
+        tables = tables if popularity else tables.without_popularity()
         named = {
             "users": (problem.domain.user_ids, tables.users),
             "items": (problem.domain.item_ids, tables.items),
@@ -345,6 +396,6 @@ class Recommender(Run):
             self.origins = self.origins | saving.origin(folder.snapshot())
 
 
-def _check_k(k: int) -> None:
+def _check_k(k: int, name: str = "k") -> None:
     if not hasattr(k, "__index__") or k < 1:
-        raise ValueError(f"k must be a whole number, 1 or more, not {k!r}")
+        raise ValueError(f"{name} must be a whole number, 1 or more, not {k!r}")

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from disen_ops.common.errors import Notice
 
 _MOST_PADDING, _ID_BLOCK = 2**33, 2**22  # in bytes
+_SHOWN_ITEMS = 10
 _NUMBER_OR_SIGN = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|[-+=@]"
 _FORMULA = re.compile(rf"(?!({_NUMBER_OR_SIGN})\Z)[-+=@\t\r]", re.ASCII)
 _NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')
@@ -76,6 +77,19 @@ class Reasons(list[Reason]):
 
     def __repr__(self) -> str:
         return f"{self.scorer}: {super().__repr__()}"
+
+
+class Intent(NamedTuple):
+    """A group of items that the same users like; or, as a shelf, the best of them for one user."""
+
+    intent: int
+    share: float
+    """Of all interactions; or, of a shelf, of the user's interest."""
+    items: list[str]
+
+    def __repr__(self) -> str:
+        items = [*map(repr, self.items[:_SHOWN_ITEMS]), *["..."] * (len(self.items) > _SHOWN_ITEMS)]
+        return f"Intent(intent={self.intent}, share={self.share:.3f}, items=[{', '.join(items)}])"
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)

@@ -51,7 +51,7 @@ def finish(
     division: Division | None = None,
 ) -> None:
     """Validation makes every choice, and the test is read after them and before it is learned."""
-    data, seed, held_out = run.data, run.description["seed"], held_out_parts(run.problems)
+    data, seed, held_out = run.data, run.description["split_seed"], held_out_parts(run.problems)
     selection = [each.chosen for each in run.scorers]
     run.metrics = {"selection": selection}
     with torch.no_grad():

@@ -45,6 +45,7 @@ class Request:
     """Whether to compare and to refit; None where it was not said."""
     is_rank: bool = False
     """Whether this is one of torchrun's ranks, which all make the same request."""
+    split_seed: int | None = None
 
 
 @dataclasses.dataclass
@@ -64,9 +65,10 @@ def planned(
     request: Request, stored: dict[str, Any], stored_data: Callable[[], Data] | None = None
 ) -> Plan:
     """`stored` describes the run to continue, whose choices stand where the request has none."""
-    seed = stored.get("seed", 0) if request.seed is None else request.seed
-    if not hasattr(seed, "__index__") or not 0 <= (seed := operator.index(seed)) < 2**63:
-        raise ValueError(f"the seed must be a whole number from 0 to 2^63 - 1, not {seed}")
+    seed = checked_seed(stored.get("seed", 0) if request.seed is None else request.seed)
+    split_seed = stored.get("split_seed", seed)
+    if request.split_seed is not None:
+        split_seed = checked_seed(request.split_seed)
     asked = {name: value for name, value in request.settings.items() if name in DATA_OPTIONS}
     is_ready = isinstance(request.sources[0], Split | CrossSplit) and request.sources[1] is None
     options = DataOptions(**({} if is_ready else stored.get("data_options", {})) | asked)
@@ -74,16 +76,17 @@ def planned(
     kind = required(stored_class(stored, request.model), stored) if stored else None
     kind = kind or (None if request.model is None else class_of(request.model))
     if kind:
-        _config(kind, request, stored)  # a mistake there should not wait for the data
-    data = load_data(*request.sources, options, seed, domains=kind.domain_count if kind else None)
+        configured(kind, request, stored)  # a mistake there should not wait for the data
+    domains = kind.domain_count if kind else None
+    data = load_data(*request.sources, options, split_seed, domains=domains)
     kind = kind or next(m for m in MODELS.values() if m.domain_count == len(domains_of(data)))
     if stored_data and options.changed() == stored.get("data_options"):
         data = _as_it_was_split(data, stored_data)
-    config, given = _config(kind, request, stored)
+    config, given = configured(kind, request, stored)
     if options.weight_column and not config.applies("weight_column"):
         raise UsageError(Option("weight_column"), " has no effect: only the softmax reads weights")
     if config.patience and options.valid_share and isinstance(data, Split):
-        data = data.with_validation(seed)
+        data = data.with_validation(split_seed)
     summary, division, share = data.summary(), None, None
     if request.is_rank:
         require_agreement(data=summary["fingerprint"], settings=(name_of(kind), vars(config), seed))
@@ -101,6 +104,7 @@ def planned(
         "config": dataclasses.asdict(config),
         "preset": stored.get("preset") if stored else request.preset or next(iter(config.PRESETS)),
         "seed": seed,
+        "split_seed": split_seed,
         "ending": {"compare": True, "refit": None}
         | stored.get("ending", {})
         | {name: value for name, value in request.ending.items() if value is not None},
@@ -108,6 +112,12 @@ def planned(
         "data": summary,
     }
     return Plan(kind, config, seed, data, description, request.device, division, share)
+
+
+def checked_seed(seed: Any) -> int:
+    if not hasattr(seed, "__index__") or not 0 <= operator.index(seed) < 2**63:
+        raise ValueError(f"the seed must be a whole number from 0 to 2^63 - 1, not {seed}")
+    return operator.index(seed)
 
 
 def _as_it_was_split(data: Data, stored_data: Callable[[], Data]) -> Data:
@@ -159,7 +169,9 @@ def _fitted(
     return config
 
 
-def _config(kind: type[Model], request: Request, stored: dict[str, Any]) -> tuple[Config, set[str]]:
+def configured(
+    kind: type[Model], request: Request, stored: dict[str, Any]
+) -> tuple[Config, set[str]]:
     """And the names of the settings that were given."""
     config_class, config = kind.config_class, request.config
     changes = {name: value for name, value in request.settings.items() if name not in DATA_OPTIONS}
@@ -196,7 +208,8 @@ def difference(stored: dict[str, Any], plan: Plan) -> str | None:
         config = dataclasses.asdict(plan.model.config_class(**run["config"]))
         fixed = {name: value for name, value in config.items() if name not in _MAY_CHANGE}
         fixed["stopping on validation"] = "on" if config["patience"] else "off"
-        return fixed | {"seed": run["seed"], "the data's fingerprint": run["data"]["fingerprint"]}
+        fixed |= {"seed": run["seed"], "split_seed": run["split_seed"]}
+        return fixed | {"the data's fingerprint": run["data"]["fingerprint"]}
 
     if short(stored["model"]) != short(plan.description["model"]):
         return f"the model was {stored['model']}"

@@ -1,7 +1,10 @@
 """The device and the memory that a job takes."""
 
 import os
+import threading
+from typing import Self
 
+import psutil
 import torch
 
 from disen_ops.common import limits
@@ -13,6 +16,7 @@ from disen_ops.scoring.neighbours import neighbour_count
 
 _BASE_BYTES, _EDGE_BYTES = 900e6, 48
 _SERVED_TABLES = 3  # the model's, its embeddings, and those that the test was read on
+_SAMPLING_SECONDS = 0.02
 _NEIGHBOUR_BYTES = 28  # while the blend's weights are being chosen
 
 
@@ -69,3 +73,32 @@ def require_memory(needed: float, device: torch.device) -> None:
             f" {total / 1e9:.1f} GB for this process; lower dim, layers or batch_size, or"
             " filter the data"
         )
+
+
+class PeakMemory:
+    """The most `bytes` in use within a block: by a GPU's tensors, or else by the whole process.
+
+    The system's own record of a process's peak cannot be reset, so a thread takes samples.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.bytes = device, 0
+        self._ended, self._thread = threading.Event(), threading.Thread(target=self._sample)
+
+    def _sample(self) -> None:
+        process = psutil.Process()
+        self.bytes = process.memory_info().rss
+        while not self._ended.wait(_SAMPLING_SECONDS):
+            self.bytes = max(self.bytes, process.memory_info().rss)
+
+    def __enter__(self) -> Self:
+        if self.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self.device)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._ended.set()
+        self._thread.join()
+        if self.device.type == "cuda":
+            self.bytes = torch.cuda.max_memory_allocated(self.device)

@@ -131,7 +131,7 @@ class Run:
 
     @functools.cached_property
     def judges(self) -> list[Judge]:
-        return [judge_for(each, self.description["seed"]) for each in self.measured]
+        return [judge_for(each, self.description["split_seed"]) for each in self.measured]
 
     def serve(self, data: Data, model: Model, tables: Sequence[Embeddings] = ()) -> None:
         """Puts a model that has learned `data` in this one's place. The choices stay.
