@@ -48,7 +48,7 @@ def _fuse(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
 
 def _restore(optimizer: Optimizer, *_: Any) -> None:
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or type(optimizer) not in (Adam, AdamW):
         return
     for group in _fused.pop(optimizer, ()):
         group["fused"] = None

@@ -13,7 +13,7 @@ from disen_ops.compat.mode import Interceptor
 
 WATCHED_STEPS = 8
 """After this many optimizer steps with nothing to speed up, the mode rests."""
-RESTING_STEPS = 500
+RESTING_STEPS = 1000
 
 
 class Presence(contextlib.ExitStack):

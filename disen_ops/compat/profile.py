@@ -18,7 +18,7 @@ from torch.autograd.graph import Node
 
 from disen_ops.compat.lines import LIBRARIES, Line, Script, line_of, module_of, outwards, package_of
 
-INTERVAL = 0.02
+INTERVAL = 0.05
 TRACED_PASSES = 8
 """The backward passes, after the first, whose nodes are timed one by one."""
 MAX_TRACED_CALLS = 100_000

@@ -49,7 +49,8 @@ def multiply(x: Any, y: Any) -> Heads:
 def einsum(equation: str, x: Any, y: Heads) -> Heads | Tensor:
     """`ehd,ehd->eh` and `eh,ehd->ehd`."""
     equation = equation.replace(" ", "")
-    edge, head, width = axes = equation.split(",")[1][:3]
+    axes = equation.split(",")[1][:3]
+    edge, head, width = list(axes)
     require(len({edge, head, width}) == 3)
     if equation == f"{edge}{head},{axes}->{axes}":
         return multiply(x[:, :, None], y)

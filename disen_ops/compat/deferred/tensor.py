@@ -99,7 +99,7 @@ class Deferred(Tensor):
     def as_subclass(self, cls: Any) -> Any:
         return ordinary(self, Tensor.as_subclass).as_subclass(cls)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         text = repr(_exported(self, repr))
         return text.replace("AliasBackward0", type(self.grad_fn).__name__)
 
