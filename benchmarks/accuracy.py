@@ -18,7 +18,7 @@ from disen_ops.cli.host import keeping_freed_memory
 from disen_ops.data.loading import load_data
 
 from . import accuracy_page, baselines, graphs, new_users
-from .accuracy_page import CURVES, ONE_DOMAIN, PAPERS, QUICKER, TWO_DOMAINS, VARIANTS
+from .accuracy_page import CURVES, ONE_DOMAIN, PAPERS, QUICKER, TWO_DOMAINS
 from .markdown import ROOT
 
 STORED = ROOT / "benchmarks/results/accuracy.jsonl"
@@ -31,7 +31,6 @@ PLAN = [f"{model} {data} {seed}" for seed in range(3) for model, data in MAIN]
 PLAN += [f"{step} {data} 0" for data in ONE_DOMAIN for step in ("als-settings", "als", "race")]
 PLAN += [f"curve {data} 0 {each}" for data, runs in CURVES.items() for each in runs]
 PLAN += [f"new {data} 0" for data in ("rlmrec-amazon", "game-video")]
-PLAN += [f"{m} {data} 0 {change}" for (m, data), changes in VARIANTS.items() for change in changes]
 PLAN += [f"{m} {data} {seed} --preset={p}" for m, data, p in PAPERS for seed in range(3)]
 PLAN += [f"dccf rlmrec-amazon 0 {change}" for change in QUICKER]
 
@@ -75,15 +74,11 @@ def command(model, source, seed, changes):
     with tempfile.TemporaryDirectory() as run:
         words = ["-m", "disen_ops", "train", model, source, "--out", run, "--seed", seed]
         words += [change if change.startswith("--") else f"--set={change}" for change in changes]
-        start = time.perf_counter()
         subprocess.run([sys.executable, *words], check=True, cwd=ROOT, capture_output=True)
-        seconds, metrics = (
-            time.perf_counter() - start,
-            json.loads(Path(run, "metrics.json").read_text()),
-        )
+        metrics = json.loads(Path(run, "metrics.json").read_text())
     for section in (metrics, metrics.get("blend", {}), *metrics["baselines"].values()):
         section.pop("test_intervals", None)
-    return {"seconds": seconds, "metrics": metrics | {"data": metrics["data"]["fingerprint"]}}
+    return {"metrics": metrics | {"data": metrics["data"]["fingerprint"]}}
 
 
 def train(name):

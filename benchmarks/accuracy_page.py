@@ -20,19 +20,6 @@ PAPERS = {
     ("disco", "game-video", "sampled"): [".0954 / .0487", ".1338 / .0686"],
     ("disco", "sport-cloth", "sampled"): [".1072 / .0581", ".1285 / .0692"],
 }
-DCCF_SWITCHES = "disentangle", "local_mask", "intent_mask", "contrast_intents", "contrast_masks"
-DISCO_SWITCHES = "decoder", "learned_prior", "orthogonality", "walk"
-VARIANTS = {
-    ("dccf", "rlmrec-amazon"): [
-        *(f"{s}=false" for s in DCCF_SWITCHES),
-        "intents=16",
-        "precision=bf16",
-    ],
-    ("disco", "game-video"): [
-        *(f"{s}=false" for s in DISCO_SWITCHES),
-        *("contrast_weight=0", "negative_slope=0.05", "intents=1"),
-    ],
-}
 QUICKER = ["--preset=paper", "--preset=paper contrast_method=moments"]
 CURVES = {
     "rlmrec-amazon": [
@@ -70,18 +57,15 @@ def main_rows(results, sets, model, rival, names):
         runs, others = seeds(results, model, data), seeds(results, rival, data)
         for side, chosen in enumerate(runs[0]["metrics"]["selection"]):
             ours = by_method(runs, side)
-            rows = {
-                m: ([seed[m] for seed in ours], ()) for m in ours[0] if m not in ("model", "blend")
-            }
+            rows = {m: [seed[m] for seed in ours] for m in ours[0] if m not in ("model", "blend")}
             if als := results.get(f"als {data} 0"):
-                rows["ALS"] = [als["test"]], ()
-            rows[rival] = [seed["model"] for seed in by_method(others, side)], others
-            rows[f"**{model}**"] = [seed["model"] for seed in ours], runs
+                rows["ALS"] = [als["test"]]
+            rows[rival] = [seed["model"] for seed in by_method(others, side)]
+            rows[f"**{model}**"] = [seed["model"] for seed in ours]
             rows["**served**"] = rows.pop("served")
-            for method, (figures, timed) in rows.items():
+            for method, figures in rows.items():
                 cells = [figure([each[n] for each in figures], n == names[0]) for n in names]
-                seconds = f"{statistics.mean(run['seconds'] for run in timed):.0f}" if timed else ""
-                yield chosen["domain"], method, *cells, len(figures), seconds
+                yield chosen["domain"], method, *cells, len(figures)
 
 
 def als_rows(results):
@@ -136,7 +120,7 @@ def write(results):
         ["recall@20", "ndcg@20"],
         ["hr@10", "ndcg@10", "no_twins_hr@10", "all_items_recall@10"],
     )
-    about, variants = ["Seeds", "Seconds"], ["Setting", "Valid", "Test"]
+    about, variants = ["Seeds"], ["Setting", "Valid", "Test"]
     new = [(name, by) for result in results.values() for name, by in result.get("new", {}).items()]
     methods = ["popularity", "model", "walk", "blend"]
     tables = {
@@ -166,7 +150,5 @@ def write(results):
             ["Data", *methods], ([n, *(figure([by[m]]) for m in methods)] for n, by in new)
         ),
     }
-    for ((model, data), changes), metric in zip(VARIANTS.items(), (one[0], two[0]), strict=True):
-        tables[model] = table(variants, variant_rows(results, model, data, metric, ["", *changes]))
     chart(results)
     PAGE.write_text(filled(PAGE, tables))

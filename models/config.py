@@ -31,6 +31,10 @@ class Config:
     """What `study --ablations` trains: each variant's name, and the settings that it changes."""
 
     learning_rate: float = 1e-3
+    falling_steps: int = 0
+    """The rate falls in a straight line, almost to 0, over this many steps. 0 keeps it constant."""
+    first_moment_decay: float = within(0.9, 0, 0.99999)
+    """Adam's first beta."""
     second_moment_decay: float = within(0.999, 0, 0.99999)
     """Adam's second beta."""
     weight_decay: float = 0.0
@@ -65,6 +69,11 @@ class Config:
         if name is not None and name not in cls.PRESETS:
             raise ValueError(f"the preset must be one of {', '.join(cls.PRESETS)}, not {name!r}")
         return cls(**cls.PRESETS[name or next(iter(cls.PRESETS))]).updated(changes)
+
+    def rate_share(self, steps_done: int) -> float:
+        """Of the learning rate, for the next step. It ignores `epochs`, so that those can grow."""
+        length = self.falling_steps
+        return max(length - steps_done, 1) / length if length else 1.0
 
     def objective_on(self, interactions: Graph, **pairs: Any) -> Objective:
         """How a model learns from this graph. `pairs` are options of `SampledPairs`."""

@@ -1,6 +1,7 @@
 """DCCF: Disentangled Contrastive Collaborative Filtering (Ren et al., SIGIR 2023)."""
 
 import dataclasses
+from collections.abc import Collection
 from typing import Any, ClassVar, Literal, Self
 
 import torch
@@ -56,7 +57,8 @@ class DCCFConfig(RecipeConfig):
     }
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {
         "default": RECIPE
-        | {"dim": 192, "layers": 1, "intents": 64, "learning_rate": 0.06, "prototype_weight": 0.0},
+        | {"dim": 192, "layers": 1, "intents": 16, "prototype_weight": 0.0}
+        | {"learning_rate": 0.07, "falling_steps": 30},
         "rlmrec": {},
         "paper": {
             "init": "normal",
@@ -82,6 +84,11 @@ class DCCFConfig(RecipeConfig):
                 "DCCFConfig: contrast_method=moments needs a temperature of 1 or more, as in the"
                 f" paper preset, not {self.temperature}"
             )
+
+    def _for_one_domain(self, graph: Graph, given: Collection[str]) -> dict[str, Any]:
+        """Where the tables outgrow the cache, the encoder reads its neighbours in 16 bits."""
+        is_large = graph.shape[1] > 20_000
+        return super()._for_one_domain(graph, given) | ({"precision": "bf16"} if is_large else {})
 
     @classmethod
     def paper(cls, **changes: Any) -> Self:

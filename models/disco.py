@@ -79,7 +79,8 @@ class DisCoConfig(RecipeConfig):
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {
         "default": RECIPE
         | {
-            "learning_rate": 0.03,
+            "learning_rate": 0.05,
+            "falling_steps": 30,
             "layer_rate": 0.1,
             "score_temperature": 0.25,
             "negative_slope": 1.0,

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from disen_ops import Graph, propagate, topk
+from disen_ops.common.adam import Adam
 from disen_ops.common.climbing import climb_one
 from disen_ops.models.objectives import WholeGraphSoftmax, spectral_start
 from disen_ops.ops.unit import unit
@@ -40,7 +41,8 @@ class _Pilot:
 
     def trial(self, temperature: float) -> float:
         softmax = WholeGraphSoftmax(self.rest, 256, self.steps, temperature)
-        adam = torch.optim.Adam([table := nn.Parameter(self.start.clone())], 0.06, fused=True)
+        table = nn.Parameter(self.start.clone())
+        adam = Adam([{"params": [table]}], lr=0.06)
         for _ in range(self.steps):
             adam.zero_grad()
             with torch.enable_grad():

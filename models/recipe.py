@@ -14,9 +14,11 @@ RECIPE: dict[str, Any] = {
     "objective": "softmax",
     "dim": 128,
     "learning_rate": 0.04,
-    "second_moment_decay": 0.99,
+    "falling_steps": 50,
+    "first_moment_decay": 0.6,
+    "second_moment_decay": 0.8,
     "weight_decay": 0.0,
-    "averaging": 0.8,
+    "averaging": 0.0,
     "batch_size": 512,
     "batches_per_epoch": 10,
     "epochs": 100,
@@ -28,6 +30,7 @@ RECIPE: dict[str, Any] = {
 _SOFTMAX_SETTINGS = "score_temperature", "degree_power", "popularity_weight", "weight_column"
 _UNVALIDATED_STEPS, _NARROWEST = 60, 16
 _LARGE = 2_000_000  # interactions, above which a greater width gives way to time and memory
+_MANY_ITEMS = 14_000  # above which each is drawn as a negative so seldom that training takes longer
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -67,17 +70,31 @@ class RecipeConfig(Config):
         return name not in (_SOFTMAX_SETTINGS if self.objective == "pairs" else self.PAPER_SETTINGS)
 
     def suited(self, given: Collection[str], *graphs: Any) -> Self:
-        if self.objective == "pairs" or graphs[1:]:
+        if self.objective == "pairs":
             return self
-        changes: dict[str, Any] = {}
-        if "dim" not in given and graphs[0].total_edges > _LARGE:
-            changes["dim"] = min(self.dim, RECIPE["dim"])
+        found = {} if graphs[1:] else self._for_one_domain(graphs[0], given)
+        config = self.updated({name: value for name, value in found.items() if name not in given})
+        if config.falling_steps and "epochs" not in given:
+            return config.updated({"epochs": config._epochs_of(config.falling_steps)})
+        return config
+
+    def _for_one_domain(self, graph: Graph, given: Collection[str]) -> dict[str, Any]:
+        stretch = min(max(graph.shape[1] / _MANY_ITEMS, 1), 4) ** 0.5
+        found = {
+            "falling_steps": int(round(stretch * self.falling_steps, -1)),
+            "learning_rate": round(stretch * self.learning_rate, 3),
+        }
+        if graph.total_edges > _LARGE:
+            found["dim"] = min(self.dim, RECIPE["dim"])
         if "score_temperature" not in given:
-            changes["score_temperature"] = best_temperature(graphs[0]) or self.score_temperature
-        return self.updated(changes)
+            found["score_temperature"] = best_temperature(graph) or self.score_temperature
+        return found
+
+    def _epochs_of(self, steps: int) -> int:
+        return math.ceil(steps / max(self.batches_per_epoch, 1))
 
     def without_validation(self) -> Self | None:
-        epochs = math.ceil(_UNVALIDATED_STEPS / max(self.batches_per_epoch, 1))
+        epochs = self._epochs_of(self.falling_steps or _UNVALIDATED_STEPS)
         return dataclasses.replace(self, epochs=epochs) if self.objective == "softmax" else None
 
     def narrower(self) -> Self | None:

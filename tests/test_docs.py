@@ -33,6 +33,8 @@ def test_migration_keeps_results_and_gradients(topic):
         "docs/extending.md",
         "docs/graph.md",
         "docs/serving.md",
+        "docs/timed.md",
+        "docs/training.md",
         "docs/backends.md",
         "docs/migration.md",
     ],

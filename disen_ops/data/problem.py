@@ -11,7 +11,7 @@ from disen_ops.graph.share import Share
 
 Data = Split | CrossSplit
 
-HEAVIEST = 10
+HEAVIEST = 6
 """In training, a weight counts as at most this many times the median one."""
 
 

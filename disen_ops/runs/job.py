@@ -1,7 +1,8 @@
-"""Trains a plan to its end, saving each epoch, alone or as one of torchrun's ranks."""
+"""Trains a plan to its end, with checkpoints, alone or as one of torchrun's ranks."""
 
 import contextlib
 import functools
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -31,6 +32,8 @@ from disen_ops.training.resources import job_bytes, require_memory
 from disen_ops.training.run import AnyRun, Record, Run, all_scorers
 from disen_ops.training.shelving import shelve
 from disen_ops.training.trainer import Trainer, validation_of
+
+_SMALL_BYTES, _MOST_SECONDS_LOST = 2**23, 5.0
 
 Callback = Callable[[Record], object]
 """Called with each epoch's record. If it has the methods, also `start(description, epochs_done,
@@ -131,11 +134,14 @@ class Job:
             start(plan.description, len(trainer.history), steps)
         if trainer.finished:
             self._stage_checkpoint(trainer)
+        saved_at = time.monotonic()
         while not trainer.finished:
             record = trainer.run_epoch(getattr(callback, "step", lambda: None))
-            self._stage_checkpoint(trainer)
-            if self.folder:
-                self.folder.commit()
+            if self._is_due(trainer, time.monotonic() - saved_at + record["seconds"]):
+                self._stage_checkpoint(trainer)
+                if self.folder:
+                    self.folder.commit()
+                saved_at = time.monotonic()
             if callback:
                 callback(record)
         trainer.keep_best()
@@ -144,6 +150,12 @@ class Job:
         scorers = all_scorers(data, source, None, self.device)
         run = kind(plan.description, trainer.history, {}, data, scorers, model, data, plan.model)
         return run, trainer.best_epoch, trainer.best_epoch * steps
+
+    def _is_due(self, trainer: Trainer, seconds_at_risk: float) -> bool:
+        """Whether to save now. A large model waits while a kill would still cost little."""
+        is_small = sum(parameter.nbytes for parameter in trainer.parameters) < _SMALL_BYTES
+        is_due = is_small or trainer.finished or seconds_at_risk > _MOST_SECONDS_LOST
+        return any(ranks.gathered(is_due)) if self.shared else is_due
 
     def _stage_checkpoint(self, trainer: Trainer) -> None:
         if self.out and trainer.layout:

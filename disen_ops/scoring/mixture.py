@@ -9,6 +9,7 @@ from disen_ops.graph import Graph
 from disen_ops.graph.terms import ItemTable, Terms, Walk
 from disen_ops.ops.mixed_topk import mixed_topk
 from disen_ops.ops.sparse_topk import sparse_topk
+from disen_ops.ops.topk import topk
 
 
 def walk_scores(walk: Walk, users: Tensor) -> Tensor:
@@ -40,6 +41,10 @@ class Mixture(Terms):
         scores = self.scores_without_walk(users)
         return scores.add_(walk_scores(self.walk, users)) if self.walk else scores
 
+    @property
+    def _is_model_alone(self) -> bool:
+        return bool(self.queries.shape[1]) and not (self.walk or self.boosts or self.bias.any())
+
     def best(
         self,
         users: Tensor,
@@ -52,4 +57,7 @@ class Mixture(Terms):
         if not self.bias.is_cpu:
             users = users.to(self.bias.device)
             rows = None if rows is None else rows.to(self.bias.device)
+        if rows is None and len(users) > 1 and self._is_model_alone:  # `topk` screens in integers
+            items = self.table.vectors if order is None else self.table.vectors[order]
+            return topk(self.queries[users] * self.scale[users, None], items, k, exclude)
         return mixed_topk(self, users, k, exclude, rows, order)

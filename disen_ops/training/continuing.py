@@ -1,8 +1,9 @@
 """A trained model goes on to learn from more events, with no validation."""
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -32,11 +33,30 @@ def continued(model: Model, old: Data, new: Data, seed: int, steps_trained: int)
         rate = RATE
     else:
         grown, rate = built(type(model), new, config, seed, device), 1.0
-    trainer = Trainer(grown, new, dataclasses.replace(config, patience=0), seed + 1)
-    for group in trainer.optimizer.param_groups:
-        group["lr"] *= rate
-    trainer.train_for(steps_trained)
+    falling_steps = steps_trained if config.falling_steps else 0
+    config = dataclasses.replace(config, patience=0, falling_steps=falling_steps)
+    with _keeping_loners(grown, domains_of(new)):
+        Trainer(grown, new, config, seed + 1).train_for(steps_trained, rate)
     return grown.eval()
+
+
+@contextlib.contextmanager
+def _keeping_loners(model: Model, domains: Sequence[Split]) -> Iterator[None]:
+    """Puts back the rows of users who share no item with anyone, and those of their items.
+
+    Training only pushes them away from everyone else, and so toward each other.
+    """
+    tables = [model.get_parameter(name).detach() for name in model.node_tables]
+    nodes = []
+    for graph in (domain.train.binary() for domain in domains):
+        users = graph @ (graph.T.degrees() > 1).float() == 0
+        users &= graph.degrees() > 0
+        nodes += [users, graph.T @ users.float() > 0]
+    masks = torch.cat(nodes).to(tables[0].device).split([*map(len, tables)]) if tables else ()
+    kept = [(table, mask, table[mask]) for table, mask in zip(tables, masks, strict=True)]
+    yield
+    for table, mask, rows in kept:
+        table[mask] = rows
 
 
 @torch.no_grad()

@@ -35,8 +35,8 @@ def joined(device: str) -> Iterator[str]:
     """Joins torchrun's other ranks, unless the caller has, and gives this one's device."""
     device = f"cuda:{os.environ['LOCAL_RANK']}" if device == "cuda" else device
     on_gpu, is_ours = checked_device(device).type == "cuda", not dist.is_initialized()
-    # Adam imports this module, whose default arguments would keep the group's threads running
-    # into the interpreter's exit, where they abort it.
+    # torch may import this module later, and its default arguments would then keep the group's
+    # threads running into the interpreter's exit, where they abort it.
     importlib.import_module("torch.distributed.nn")
     try:
         with torch.cuda.device(device) if on_gpu else contextlib.nullcontext():

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from disen_ops import functional
 from disen_ops.common import ranks
+from disen_ops.common.adam import MOMENTS, Adam
 from disen_ops.data.batches import Batches
 from disen_ops.data.problem import Data, graphs_of, problems_of
 from disen_ops.evaluation.protocols import Validation, held_out_parts
@@ -21,7 +22,7 @@ from disen_ops.graph.axes import SharedAxis
 from disen_ops.models.base import Model, tables_of
 from disen_ops.models.config import Config
 from disen_ops.randomness import Stream
-from disen_ops.training.checkpoints import flattened, grouped
+from disen_ops.training.checkpoints import best_state, flattened, grouped
 from disen_ops.training.layout import Layout
 from disen_ops.training.replay import Replay
 from disen_ops.training.run import Record
@@ -44,13 +45,11 @@ class Trainer:
         """Under torchrun, where `data` is a rank's share."""
         if self.layout:
             self.layout.agree(model)
-        self.optimizer = torch.optim.Adam(
-            model.parameter_groups() if isinstance(model, Model) else self.parameters,
-            config.learning_rate,
-            (0.9, config.second_moment_decay),
+        self.optimizer = Adam(
+            model.parameter_groups() if isinstance(model, Model) else [{"params": self.parameters}],
+            lr=config.learning_rate,
+            betas=(config.first_moment_decay, config.second_moment_decay),
             weight_decay=config.weight_decay,
-            fused=True,
-            capturable=self.device.type == "cuda",
         )
         self.averages = [p.detach().clone() for p in self.parameters if config.averaging]
         self.stream = Stream(self.device, own=getattr(model, "contained", False))
@@ -120,12 +119,17 @@ class Trainer:
         return dict(zip(terms, losses, strict=True))
 
     def _learn(
-        self, batches: Iterable[tuple[Any, ...]], done: int, on_step: Callable[[], None]
+        self,
+        batches: Iterable[tuple[Any, ...]],
+        done: int,
+        on_step: Callable[[], None] = lambda: None,
+        rate: float = 1.0,
     ) -> dict[str, Tensor]:
         """Takes a step on each batch, after `done` earlier ones. Returns the terms' sums."""
         sums: dict[str, Tensor] = {}
         self.model.train()
         for number, batch in enumerate(batches, done + 1):
+            self.optimizer.scale_rates(rate * self.config.rate_share(number - 1))
             with torch.enable_grad():
                 sums = {name: term + sums.get(name, 0) for name, term in self.step(batch).items()}
             if not functional.runs_ahead(self.parameters[0]):
@@ -138,11 +142,11 @@ class Trainer:
         self.model.eval()
         return sums
 
-    def train_for(self, steps: int) -> None:
-        """Trains with no epochs and no validation, and leaves the averages in the model."""
+    def train_for(self, steps: int, rate: float = 1.0) -> None:
+        """Trains at a share of the rate, with no validation. The model gets any averages."""
         epochs = itertools.chain.from_iterable(itertools.repeat(self.batches))
         with self.stream.seeded(self.seed, 0, 2):
-            self._learn(itertools.islice(epochs, steps), 0, lambda: None)
+            self._learn(itertools.islice(epochs, steps), 0, rate=rate)
         for average, parameter in zip(self.averages, self.parameters, strict=False):
             parameter.detach().copy_(average)
 
@@ -193,8 +197,10 @@ class Trainer:
     def state(self) -> dict[str, Tensor]:
         """With `history`, what `restore` needs."""
         groups = {"model": self.model.state_dict()}
-        groups |= {"best": self.best, "average": {str(i): a for i, a in enumerate(self.averages)}}
-        groups |= {f"adam{i}": s for i, s in self.optimizer.state_dict()["state"].items()}
+        if self.averages or self.best_epoch < len(self.history):  # else the model is the best
+            groups["best"] = self.best
+        groups["average"] = {str(i): average for i, average in enumerate(self.averages)}
+        groups |= {f"adam{i}": s for i, s in self.optimizer.state.items()}
         return flattened(groups)
 
     def names_in_state(self) -> dict[str, str]:
@@ -202,18 +208,18 @@ class Trainer:
         names = {parameter: name for name, parameter in self.model.named_parameters()}
         found = {f"{group}/{name}": name for group in ("model", "best") for name in names.values()}
         found |= {f"average/{i}": names[p] for i, p in enumerate(self.parameters)}
-        for i, p in enumerate(p for group in self.optimizer.param_groups for p in group["params"]):
-            found |= {f"adam{i}/{moment}": names[p] for moment in ("exp_avg", "exp_avg_sq")}
+        for i, p in enumerate(self.optimizer.parameters):
+            found |= {f"adam{i}/{moment}": names[p] for moment in MOMENTS}
         return found
 
     def restore(self, state: dict[str, Tensor], history: list[Record]) -> None:
         groups = grouped(state)
-        self.history, self.best = history, groups.get("best", {})
+        self.history, self.best = history, best_state(state)
         for i, average in enumerate(self.averages):
             average.copy_(groups["average"][str(i)])
         self.model.load_state_dict(groups["model"])
         adam = {int(group[4:]): part for group, part in groups.items() if group.startswith("adam")}
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": adam})
+        self.optimizer.restore(adam)
 
 
 def validation_of(

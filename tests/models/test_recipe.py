@@ -77,7 +77,7 @@ def test_thirty_rows_and_no_validation():
     rows = pd.DataFrame([(u, (u // 5) * 4 + i % 4) for u in range(10) for i in range(u, u + 3)])
     rows.columns = ["user", "item"]
     run = disen_ops.fit(rows, valid_share=0, test_share=0)
-    assert len(run.history) == 6
+    assert len(run.history) == 3
     assert run.recommend("0", k=1, using="model")[0].item == "3"
 
 
