@@ -88,7 +88,7 @@ def _tests(domain: str, variants: dict[str, Any]) -> Table:
 
 
 def _p(value: float | None) -> str:
-    return "too few" if value is None else "<0.001" if value < 0.001 else f"{value:.3f}"
+    return "too few" if value is None else "below 0.001" if value < 0.001 else f"{value:.3f}"
 
 
 def _escaped(table: Table, escape: Callable[[str], str]) -> Table:
