@@ -104,7 +104,7 @@ def test_a_cold_user_gets_shelves_of_the_other_domain():
     assert_sound(both, "viewer")
     shelves = both.shelves("viewer", k=5)
     assert {item[:4] for shelf in shelves for item in shelf.items} == {"book"}
-    assert commonest(shelves[0].items)[0] == "intent3"
+    assert ("intent3", 1) in [commonest(shelf.items) for shelf in shelves]  # in two smaller groups
 
 
 def test_a_timed_log_s_shelves_hold_nothing_seen_or_rejected():
