@@ -37,6 +37,11 @@ def as_data(x):
     return holder
 
 
+def hook(x, call):
+    """torch itself crashes on a view whose base was edited, unless its `grad_fn` is read first."""
+    return x.grad_fn, x.register_hook(call)
+
+
 def assigned(x, key, value):
     x[key] = value
     return x
@@ -86,8 +91,8 @@ WITH_NO_RULE = """
 EVENTS = """
     a.mul_(2); b.data.mul_(0.5); b.detach().numpy().fill(0.25); v.add_(1); t.mul_(2); w.mul_(2)
     weights.mul_(2); rows.copy_(cols); cols.numpy().sort(); x.diagonal().zero_(); y[0].mul_(2)
-    x.data.mul_(2); y.mul_(2); x.retain_grad(); y.retain_grad(); y.register_hook(lambda g: g * 2)
-    x.register_hook(seen.append); a.register_hook(seen.append); seen.append(torch.rand(2))
+    x.data.mul_(2); y.mul_(2); x.retain_grad(); y.retain_grad(); hook(y, lambda g: g * 2)
+    hook(x, seen.append); a.register_hook(seen.append); seen.append(torch.rand(2))
     seen.append(x.grad_fn is None); seen.append((x.stride(), x.is_leaf))
     seen.append(repr(y)[:7]); seen.append(isinstance(x, torch.Tensor))
 """
