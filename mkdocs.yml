@@ -25,7 +25,7 @@ nav:
   - index.md
   - Speed up your code: [migration.md, ops.md, graph.md]
   - Train and serve: [data.md, training.md, timed.md, serving.md, intents.md, runs.md, scale.md]
-  - Research: [models.md, study.md, dgcf.md, extending.md]
+  - Research: [models.md, dgcf.md, study.md, extending.md]
   - Results: [accuracy.md, performance.md]
   - Inside: [architecture.md, building.md, backends.md, cuda.md, adding-ops.md]
   - api.md

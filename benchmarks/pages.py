@@ -107,14 +107,6 @@ def performance(runs, swept, whole):
     }
 
 
-def readme(runs):
-    rows = (
-        [name, *(times(run[result["name"]]) for run in runs.values()), times(result, PAPER_STYLE)]
-        for name, result in headline(runs["AVX-512"]).items()
-    )
-    return {"speed": grid(["Work", "Fastest rival", "The same, AVX2", "The papers' style"], rows)}
-
-
 def scale(found):
     def cases(kind):
         return [(name.split()[1:], each) for name, each in found.items() if name.startswith(kind)]
@@ -176,7 +168,6 @@ if __name__ == "__main__":
     runs = {label: stored.read(name) for label, name in RUNS.items()}
     chart(runs)
     pages = {
-        "README.md": readme(runs),
         "docs/performance.md": performance(runs, stored.read("sweep"), stored.read("whole")),
         "docs/scale.md": scale(stored.read("scale")),
     }
