@@ -172,13 +172,14 @@ class DCCF(Model, contained=True):
         """Eq. 16: the sum of `encode`'s layers; and its views at `rows`."""
         config = self.config
         inputs = self.adjacency.graph, self.tables, self.prototypes, config.layers
-        masks = {"local_mask": config.local_mask, "intent_mask": config.intent_mask}
-        if self._is_as_published() and has_kernel(*inputs, *masks.values()):
-            return masked_encoder(*inputs, **masks, rows=rows)  # the same, in one kernel
+        local, intent = config.local_mask, config.intent_mask
+        if self._is_as_published() and has_kernel(*inputs, local, intent):  # as one kernel
+            return masked_encoder(*inputs, local_mask=local, intent_mask=intent, rows=rows)
         layers, views = self.encode()
-        wanted = [] if rows is None else views
-        picked = [{name: take_rows(view, rows) for name, view in each.items()} for each in wanted]
-        return sum(layers[1:], layers[0]), picked
+        total = sum(layers[1:], layers[0])
+        if rows is None:
+            return total, []
+        return total, [{name: take_rows(v, rows) for name, v in each.items()} for each in views]
 
     def _is_as_published(self) -> bool:
         """False in a subclass that changes an equation, which the kernel would not follow."""

@@ -62,9 +62,14 @@ class RecipeConfig(Config):
     def objective_on(self, interactions: Graph, **pairs: Any) -> Objective:
         if self.objective == "pairs":
             return super().objective_on(interactions, **pairs)
-        sizes = self.batch_size, self.batches_per_epoch
-        settings = self.score_temperature, self.degree_power, self.popularity_weight
-        return WholeGraphSoftmax(interactions, *sizes, *settings)
+        return WholeGraphSoftmax(
+            interactions,
+            self.batch_size,
+            self.batches_per_epoch,
+            self.score_temperature,
+            self.degree_power,
+            self.popularity_weight,
+        )
 
     def applies(self, name: str) -> bool:
         return name not in (_SOFTMAX_SETTINGS if self.objective == "pairs" else self.PAPER_SETTINGS)

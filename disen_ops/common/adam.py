@@ -59,14 +59,10 @@ class Adam:
                     self.state[place] = {name: torch.zeros_like(parameter) for name in moments}
                     self.state[place]["step"] = parameter.new_zeros((), dtype=torch.float32)
             states = [self.state[place] for place in places]
-            adam(
-                parameters,
-                [parameter.grad for parameter in parameters],
-                *([own[name] for own in states if name in own] for name in (*MOMENTS, "step")),
-                fused=True,
-                capturable=is_cuda,
-                lr=self._rates[number] if is_cuda else self._share * group["lr"],
-                beta1=group["betas"][0],
-                beta2=group["betas"][1],
-                **{name: group[name] for name in _DEFAULTS if name != "betas"},
-            )
+            names = *MOMENTS, "step"
+            lists: Any = [[own[name] for own in states if name in own] for name in names]
+            settings = {name: group[name] for name in _DEFAULTS if name != "betas"}
+            settings |= {"beta1": group["betas"][0], "beta2": group["betas"][1]}
+            settings["lr"] = self._rates[number] if is_cuda else self._share * group["lr"]
+            settings |= {"fused": True, "capturable": is_cuda}
+            adam(parameters, [parameter.grad for parameter in parameters], *lists, **settings)

@@ -25,7 +25,8 @@ def whole(name: str, events: Events, options: DataOptions) -> Split:
         timeline, graph = None, Graph.from_edges(events.users, events.items, shape, events.weights)
         graph = graph.binary() if events.weights is None else graph
     else:
-        times = events.times.nan_to_num(neginf=events.times.nan_to_num(neginf=torch.inf).min())
+        earliest = events.times.nan_to_num(neginf=torch.inf).min().item()
+        times = events.times.nan_to_num(neginf=earliest)  # for rows with no time
         timeline = Timeline.of(events.users, events.items, times, events.weights, shape)
         graph = timeline.graph(TRAIN)
     events.users = events.items = events.times = torch.zeros(0)
@@ -58,8 +59,8 @@ def held_out(data: Split, options: DataOptions, seed: int) -> Split:
 
     if kind == "leave-one-out":
         given = [share for share in ("valid_share", "test_share") if getattr(options, share)]
-        instead = ", unless it is 0; see ", Option("split", "latest")
-        options.refuse(given, Option("split", kind), *instead)
+        instead = ", unless it is 0; see "
+        options.refuse(given, Option("split", kind), instead, Option("split", "latest"))
         part = _left_out(data.train, timeline, shares, generator)
         if timeline is None:
             notes.append("there is no time column, so what is left out is chosen at random")

@@ -47,7 +47,8 @@ def write_export(
     `files`, and under `earlier_files` of those that an earlier model left in the folder.
     """
     before = _about_to_renew(folder, overwrite=overwrite)
-    current, earlier = {}, {}
+    current: dict[str, str] = {}
+    earlier: dict[str, str] = {}
     for name, checksum in _intact_files(folder, before).items():
         is_current = before["model"] == _model(run) and before["files"].get(name) == checksum
         (current if is_current else earlier)[name] = checksum

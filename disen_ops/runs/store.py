@@ -114,7 +114,7 @@ class Store:
             try:
                 stack.enter_context(lock)
                 # A forked child does not hold the lock, and must leave its parent's files alone.
-                stack.callback(lambda: lock.is_locked and self._end_writing())
+                stack.callback(lambda: self._end_writing() if lock.is_locked else None)
                 self._begin_writing()
             except filelock.Timeout:
                 raise RunError(f"another process is writing to {self.path}") from None

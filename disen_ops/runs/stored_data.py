@@ -62,7 +62,7 @@ class StoredData:
                     weights = tensors.get(f"{side}/{part}/weights")
                     fields[part] = Graph.from_edges(users, items, shape, weights)
                 if "rejected" in fields:
-                    pairs = {n: tensors[f"{side}/rejected/{n}"] for n in ("users", "items")}
+                    pairs: Any = {n: tensors[f"{side}/rejected/{n}"] for n in ("users", "items")}
                     fields["rejected"] = Pairs(**fields["rejected"], **pairs)
                 if "timeline" in fields:
                     columns: Any = {n: tensors.get(f"{side}/timeline/{n}") for n in _EVENT_COLUMNS}

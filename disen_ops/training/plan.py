@@ -4,7 +4,7 @@ import dataclasses
 import operator
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -161,7 +161,8 @@ def _fitted(
     if share:
         shelve(data)
     with Stream(device, own=kind.contained).seeded(seed, 0, 3):
-        config = kind.fitted(config, given, *(g.to(device) for g in graphs_of(share or data)))
+        graphs = (graph.to(device) for graph in graphs_of(share or data))
+        config = cast(Config, kind.fitted(config, given, *graphs))
     if (now := getattr(config, "dim", None)) != width:
         cause = f"to fit in {memory / 1e9:.1f} GB" if is_narrowed else "as the data is large"
         said = f"dim is {now} and not {width}, {cause}; set dim to choose it yourself"

@@ -205,7 +205,7 @@ class Trainer:
 
     def names_in_state(self) -> dict[str, str]:
         """For the keys of `state`, the parameter that each is shaped like."""
-        names = {parameter: name for name, parameter in self.model.named_parameters()}
+        names: dict[Tensor, str] = {p: name for name, p in self.model.named_parameters()}
         found = {f"{group}/{name}": name for group in ("model", "best") for name in names.values()}
         found |= {f"average/{i}": names[p] for i, p in enumerate(self.parameters)}
         for i, p in enumerate(self.optimizer.parameters):
