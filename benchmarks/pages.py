@@ -113,16 +113,6 @@ def scale(found):
 
     stages = ["read", "step", "validate", "compare", "recommend", "peak_gb", "estimate_gb"]
     runs = sorted(cases("run "), key=lambda case: (case[0][0], int(case[0][1])))
-    ways = ["one", "ranks", "threads"]
-    ranked = (
-        [
-            *case,
-            *(number(1e3 * step[way]) for way in ways),
-            f"**{step['one'] / step['ranks']:.2f}x**",
-            number(step["bytes"] / 1e6),
-        ]
-        for case, step in cases("ranks ")
-    )
     return {
         "runs": grid(
             [
@@ -148,19 +138,6 @@ def scale(found):
             ),
         ),
         "commands": commands(found["commands"]),
-        "ranks": grid(
-            [
-                "Model",
-                "Preset",
-                "Data",
-                "One thread",
-                "Two ranks",
-                "Two threads",
-                "Ranks' gain",
-                "MB summed",
-            ],
-            ranked,
-        ),
     }
 
 

@@ -35,8 +35,9 @@ def continued(model: Model, old: Data, new: Data, seed: int, steps_trained: int)
         grown, rate = built(type(model), new, config, seed, device), 1.0
     falling_steps = steps_trained if config.falling_steps else 0
     config = dataclasses.replace(config, patience=0, falling_steps=falling_steps)
+    trainer = Trainer(grown, new, config, seed + 1)  # first, as it has the ranks' items agree
     with _keeping_loners(grown, domains_of(new)):
-        Trainer(grown, new, config, seed + 1).train_for(steps_trained, rate)
+        trainer.train_for(steps_trained, rate)
     return grown.eval()
 
 

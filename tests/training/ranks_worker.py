@@ -10,16 +10,18 @@ import torch
 import torch.distributed as dist
 
 import disen_ops
-from disen_ops import edge_softmax, info_nce, intent_aggregate, masked_propagate, propagate
+from disen_ops import Graph, edge_softmax, info_nce, intent_aggregate, masked_propagate, propagate
 from disen_ops.common import ranks
 from disen_ops.common.errors import Notice
 from disen_ops.data.batches import DomainBatch
 from disen_ops.data.loading import load_domains, load_split
 from disen_ops.data.problem import domains_of
+from disen_ops.graph.axes import SharedAxis
+from disen_ops.graph.share import Share
 from disen_ops.models import MODELS, LightGCN
 from disen_ops.models.base import tables_of
 from disen_ops.nn import IntentRouting
-from disen_ops.ops.masked_encoder import has_kernel
+from disen_ops.ops.masked_encoder import has_kernel, masked_encoder
 from disen_ops.runs import shards
 from disen_ops.runs.run_folder import RunFolder
 from disen_ops.training import distributed
@@ -111,6 +113,24 @@ def check_models():
             assert (
                 abs(held.train.num_edges * dist.get_world_size() / every.train.num_edges - 1) < 0.1
             )
+
+
+def check_the_encoder_in_16_bits():
+    dense = torch.rand(120, 80, generator=torch.Generator().manual_seed(0)) < 0.6
+    whole = Graph.from_torch(dense.float())  # enough edges a row for the 16-bit copy to pay
+    share = Share.cut(
+        whole, SharedAxis(torch.arange(dist.get_rank(), 120, dist.get_world_size()), 120, 0)
+    )
+    x = torch.randn(200, 64, generator=torch.Generator().manual_seed(1))
+    graph, part = (each.bipartite().normalized() for each in (whole, share))
+    nodes, found = part.axes[0], []
+    for each, table, sizes in ((graph, x, whole.shape), (part, x[nodes.places], share.shape)):
+        with torch.autocast("cpu", torch.bfloat16):
+            out = masked_encoder(each, table.requires_grad_().split(sizes), (), 2)[0]
+        each.axes[0].total(lambda rows: rows.square().sum(), out).backward()
+        each.axes[0].average(table.grad)
+        found.append(torch.cat([out, table.grad], dim=1))
+    assert_near(found[1], found[0][nodes.places], share=1e-3)
 
 
 def check_that_a_share_is_right_or_refuses():
@@ -205,6 +225,7 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore", Notice)
     with distributed.joined("cpu"):
         check_that_a_share_is_right_or_refuses()
+        check_the_encoder_in_16_bits()
         check_models()
         check_that_a_run_is_one_process_s()
         check_models_that_cannot_be_divided()
