@@ -137,10 +137,11 @@ _library.impl("sum_", _sum_for_kernel, "CompositeExplicitAutograd")
 
 
 def _run(kernel: registry.Function, *inputs: Any) -> Any:
-    outputs = kernel(*inputs)
-    if _failures:
-        raise _failures.pop()
-    return outputs
+    try:
+        return kernel(*inputs)
+    finally:
+        if _failures:
+            raise _failures.pop()
 
 
 class _Encoder(torch.autograd.Function):

@@ -47,7 +47,10 @@ def joined(device: str) -> Iterator[str]:
                 dist.init_process_group(backend, store=store, rank=rank, world_size=size)
             yield device
     except RuntimeError as error:
-        if isinstance(error, dist.DistError) or "gloo" in str(error):  # it has no type of its own
+        # gloo's have no type of their own, nor has a signal's that ends a kernel's pause for a sum.
+        if isinstance(error, dist.DistError) or any(
+            n in str(error) for n in ("gloo", "disen_ranks")
+        ):
             raise stopped() from error
         raise
     if is_ours:

@@ -53,7 +53,8 @@ def test_disco_writes_the_folder_of_one_process(tmp_path):
 def test_a_killed_rank_ends_the_job_and_another_number_continues_it(tmp_path):
     FILMS.to_csv(data := tmp_path / "films.csv", index=False)
     command = ["disen_ops", "train", "dccf", data, "--out", run := tmp_path / "run"]
-    job = torchrun(3, *command, "--set=dim=16", "--set=batch_size=256", "--set=patience=0")
+    settings = "--set=dim=16", "--set=batch_size=256", "--set=patience=0", "--epochs=100"
+    job = torchrun(3, *command, *settings)
     assert any(line.startswith("epoch   2") for line in job.stdout)
     workers_of(job)[-1].kill()
     output = job.communicate(timeout=60)[0]
