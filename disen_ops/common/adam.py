@@ -33,9 +33,9 @@ class Adam:
     def scale_rates(self, share: float) -> None:
         """Sets each group's rate to a share of the one that it was given."""
         self._share = share
-        if self.device.type == "cuda":
-            for rate, group in zip(self._rates, self.groups, strict=True):
-                rate.fill_(share * group["lr"])
+        if self.device.type != "cpu":
+            for number, group in enumerate(self.groups):
+                self._rates[number].fill_(share * group["lr"])
 
     def zero_grad(self) -> None:
         for parameter in self.parameters:
@@ -49,7 +49,7 @@ class Adam:
 
     @torch.no_grad()
     def step(self) -> None:
-        is_cuda = self.device.type == "cuda"
+        is_cpu = self.device.type == "cpu"
         for number, group in enumerate(self.groups):
             moments = MOMENTS if group["amsgrad"] else MOMENTS[:2]
             places = [place for place in group["places"] if self.parameters[place].grad is not None]
@@ -63,6 +63,6 @@ class Adam:
             lists: Any = [[own[name] for own in states if name in own] for name in names]
             settings = {name: group[name] for name in _DEFAULTS if name != "betas"}
             settings |= {"beta1": group["betas"][0], "beta2": group["betas"][1]}
-            settings["lr"] = self._rates[number] if is_cuda else self._share * group["lr"]
-            settings |= {"fused": True, "capturable": is_cuda}
+            settings["lr"] = self._share * group["lr"] if is_cpu else self._rates[number]
+            settings |= {"fused": True, "capturable": self.device.type == "cuda"}
             adam(parameters, [parameter.grad for parameter in parameters], *lists, **settings)

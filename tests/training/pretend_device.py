@@ -152,7 +152,14 @@ def check_steps(name, preset):
     kind, data = MODELS[name], DATA[MODELS[name].domain_count]
     config = kind.config_class.preset(preset, dim=8, batch_size=64, batches_per_epoch=4)
     trainer = Trainer(built(kind, data, config, 0, DEVICE), data, config, 0)
-    _, steps = trainer.batches, []
+    _, steps, scale_rates = trainer.batches, [], trainer.optimizer.scale_rates
+
+    def between_steps(share):  # so it is not replayed, and may differ each time
+        before = len(log)
+        scale_rates(share)
+        log[before:] = [entry for entry in log[before:] if entry[1]]
+
+    trainer.optimizer.scale_rates = between_steps
     trainer.run_epoch(lambda: (steps.append(log.copy()), log.clear()))
     assert [op for step in steps[1:] for op, waits, _ in step if waits] == [], (name, preset)
     inner = [[entry for entry in step if entry[0] != "lerp_"] for step in steps[2:]]
