@@ -6,14 +6,20 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import pandas as pd
 
 import disen_ops
+from disen_ops.training.resources import job_bytes
 
 from . import commands, graphs, stored
 
 SHARED_TURNS = 3
+TRAININGS = [
+    ("dccf", n) for n in ("rlmrec_amazon", "rlmrec_yelp", "movielens_1m", "lightgcn_gowalla")
+]
+TRAININGS += [("disco", "cdrib/game_video"), ("disco", "cdrib/sport_cloth")]
 
 
 def whole_commands():
@@ -44,6 +50,20 @@ def whole_commands():
         }
 
 
+def training(model, name):
+    """A whole default `train`, with the estimate of its memory and the size of its folder."""
+    source = graphs.published(name) or name.removeprefix("cdrib/").replace("_", "-")
+    with tempfile.TemporaryDirectory() as folder:
+        found = commands.disen_ops("train", model, source, "--out", folder)
+        run, size = disen_ops.load(folder), sum(f.stat().st_size for f in Path(folder).iterdir())
+        estimate = job_bytes(run.model_class, run.model.config, run.data)
+    return found | {"estimate_gb": estimate / 1e9, "folder_mb": size / 1e6}
+
+
+def trainings():
+    return {f"{model} {name}": training(model, name) for model, name in TRAININGS}
+
+
 def shared_cores():
     """Whole default runs on RLMRec's Amazon, in turns: medians of the time until all have ended."""
     source = graphs.published("rlmrec_amazon") or "rlmrec-amazon"
@@ -67,4 +87,5 @@ def shared_cores():
 
 
 if __name__ == "__main__":
-    stored.measure("whole", {"commands": whole_commands, "shared cores": shared_cores})
+    plan = {"commands": whole_commands, "trainings": trainings, "shared cores": shared_cores}
+    stored.measure("whole", plan)
