@@ -95,6 +95,10 @@ def performance(runs, swept, whole):
         "sweep": sweep(swept),
         "large": table.rows(in_groups(swept, "encoder"), swept["machine"]),
         "commands": commands(whole["commands"]),
+        "trainings": grid(
+            ["Model and data", "Seconds", "Peak GB", "Estimate, GB", "Folder, MB"],
+            ((name, *map(number, each.values())) for name, each in whole["trainings"].items()),
+        ),
         "shared": grid(
             ["Runs", "Seconds", "Against one alone"],
             ((n, f"{s:.1f}", f"{s / alone:.2f}x") for n, s in whole["shared cores"].items()),

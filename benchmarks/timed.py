@@ -70,14 +70,17 @@ def rivals(name, date, days):
 
 
 def across(source, target, date, days):
-    """For the users who have a history in the source, and none in the target."""
-    known, window = window_of(source, date, days).past, window_of(target, date, days)
-    window.judged = set(known.user) - set(window.past.user)
+    """For a fifth of the source's users, whose histories in the target are withheld."""
+    known, log = window_of(source, date, days).past, log_of(target)
+    cold = set(known.user.drop_duplicates().sample(frac=0.2, random_state=0))
+    start = pd.Timestamp(date).timestamp()
+    window = Window(log[~log.user.isin(cold) | (log.time >= start)], start, days * DAY)
+    window.judged = cold
     before = Window(window.past, window.start - window.length, window.length)
-    early = set(known.user[known.time < before.start])
-    before.judged = early - set(before.past.user)
     runs = [disen_ops.fit(known, window.past, seed=seed) for seed in SEEDS]
     return {
+        "users": len(window.wanted(False)),
+        "split": runs[0].description["data"]["domains"][1]["protocol"]["split"],
         "next": [served(run, window, False, domain=run.problems[1].name) for run in runs],
         "recent popularity": next_items.RIVALS["recent popularity"](before, window, False),
     }

@@ -11,6 +11,10 @@ from disen_ops.data.timeline import TEST, TRAIN, VALID, Timeline, as_date, quant
 
 ENOUGH_USERS = 50
 """With fewer users to judge after a date, the default split is not by date."""
+OVERSTATES = (
+    "the figures overstate what the lists will score next: the split is not by date, so the model"
+    " learns from events that are later than some that it is judged on"
+)
 
 _PAUSE, _LONGEST_SESSION = 1800.0, 48  # in seconds; in pauses
 _LEEWAY = 0.1  # of a share, by which its date may move to a quiet moment

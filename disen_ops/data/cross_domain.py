@@ -22,6 +22,11 @@ from disen_ops.data.timeline import window_of
 from disen_ops.graph import Graph
 
 _JUDGED_USERS = 3000
+_JUDGING_ALL = {
+    "judges_warm_users": True,
+    "overstates": f"the figures overstate those of cold users: fewer than {by_time.ENOUGH_USERS}"
+    " cross over after a date, so the users who are known in both domains are judged too",
+}
 _SHARE = Option("cold_share")
 
 
@@ -70,7 +75,7 @@ def read_cdrib(folder: Path) -> CrossSplit:
 
 
 def cross_split(a: Split, b: Split, options: DataOptions, seed: int) -> CrossSplit:
-    """By date, if both domains have times and enough users cross over; else `cold_start_split`."""
+    """By date, if both domains have times and enough users return; else `cold_start_split`."""
     if options.split in ("latest", "leave-one-out"):
         options.refuse(["split"], "two domains, unless it is time or random")
     is_timed = bool(a.timeline and b.timeline)
@@ -78,12 +83,17 @@ def cross_split(a: Split, b: Split, options: DataOptions, seed: int) -> CrossSpl
         raise DataError(Option("split", "time"), " needs a time column in both domains")
     if is_timed:
         data = _by_date(_linked(a, b), options.shares(), seed)
-        if data and (options.split or has_enough_to_judge(data, options.shares())):
+        if data and has_enough_to_judge(data, options.shares()):
             return data
+        if data:
+            first, second = (described(d, _JUDGING_ALL, seed) for d in data.domains)
+            data = CrossSplit((first, second), data.shared)
+            if options.split or has_enough_to_judge(data, options.shares()):
+                return data
         if options.split:
             raise DataError(f"no user is in both {a.name} and {b.name} before validation begins")
-        note = f"fewer than {by_time.ENOUGH_USERS} users cross over for a split by date"
-        b = described(b, {"overstates": True}, seed, [note])
+        note = f"fewer than {by_time.ENOUGH_USERS} known users return for a split by date"
+        b = described(b, {"overstates": by_time.OVERSTATES}, seed, [note])
     elif options.split != "random":
         options.refuse(["time_column", "time_format"], "two domains, unless both have times")
     options.refuse(["valid_share", "test_share"], "users who are held out at random; see ", _SHARE)

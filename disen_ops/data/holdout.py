@@ -54,7 +54,8 @@ def held_out(data: Split, options: DataOptions, seed: int) -> Split:
     if timeline and kind in (None, "latest"):
         split = data.divided_as(by_time.latest(timeline, shares, generator))
         if kind or split.valid.num_edges or split.test.num_edges:
-            return described(split, {"split": "latest", "overstates": True}, seed, notes)
+            facts = {"split": "latest", "overstates": by_time.OVERSTATES}
+            return described(split, facts, seed, notes)
         notes = ["the times are not used, as too few users have events at different times"]
 
     if kind == "leave-one-out":
@@ -80,7 +81,7 @@ def has_enough_to_judge(data: Data, shares: by_time.Shares) -> bool:
 
 def described(split: Split, facts: dict[str, Any], seed: int, notes: Sequence[str] = ()) -> Split:
     """With how it was made in its protocol."""
-    protocol = split.protocol | facts | {"seed": seed}
+    protocol: dict[str, Any] = split.protocol | facts | {"seed": seed}
     if notes:
         protocol["notes"] = [*protocol.get("notes", []), *notes]
     return dataclasses.replace(split, protocol=protocol)

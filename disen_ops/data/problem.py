@@ -50,7 +50,7 @@ class Problem:
     def of_known_users(self, graph: Graph) -> Graph:
         """The edges of the users who have a history; across domains, only in the other one."""
         is_known = self.source.train.degrees() > 0
-        if self.is_cold:
+        if self.is_cold and not self.domain.protocol.get("judges_warm_users"):
             is_known &= self.split.train.degrees() == 0
         return of_users(graph, is_known)
 
@@ -63,6 +63,11 @@ class Problem:
 
 def domains_of(data: Data) -> tuple[Split, ...]:
     return data.domains if isinstance(data, CrossSplit) else (data,)
+
+
+def caveat_of(data: Data) -> str | None:
+    """Why the figures on this data overstate, if they do."""
+    return next(filter(None, (d.protocol.get("overstates") for d in domains_of(data))), None)
 
 
 def problems_of(data: Data, device: torch.device) -> list[Problem]:

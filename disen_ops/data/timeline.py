@@ -16,10 +16,6 @@ from disen_ops.graph import Graph, sorted_edges
 TRAIN, VALID, TEST = range(3)
 HALF_LIVES = 1 / 16, 1 / 4, 1.0, 4.0, math.inf
 """Those at which events are counted, in windows."""
-OVERSTATES = (
-    "the figures overstate what the lists will score next: the split is not by date, so the model"
-    " learns from events that are later than some that it is judged on"
-)
 
 _MEMORY, _FLOOR = 4.0, 0.01  # the half-life of a history, and what is left of it for ever
 _DATES = 6e8, 4e9  # the seconds from 1989 to 2096

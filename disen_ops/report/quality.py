@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from disen_ops.data.timeline import OVERSTATES
+from disen_ops.data.problem import caveat_of
 from disen_ops.evaluation.breakdown import by_degree
 from disen_ops.evaluation.comparison import section_of, tabulated, with_repeats
 from disen_ops.evaluation.statistics import FEWEST_USERS, intervals
@@ -84,8 +84,8 @@ class Quality:
             yield row_of(
                 charts.spans(spans, self.criterion, "With 95% intervals. Higher is better.")
             )
-        if any(each.domain.protocol.get("overstates") for each in self.run.problems):
-            yield tag("p", f"Note that {OVERSTATES}.")
+        if caveat := caveat_of(self.run.learned):
+            yield tag("p", f"Note that {caveat}.")
         elif self.scorers.problem.domain.timeline:
             yield tag("p", "The hidden items are those that the users had next, after a date.")
         yield self._table(self.figures, self.serves)

@@ -6,8 +6,7 @@ import torch
 
 from disen_ops.common.errors import Notice
 from disen_ops.data import growing
-from disen_ops.data.problem import Data, domains_of
-from disen_ops.data.timeline import OVERSTATES
+from disen_ops.data.problem import Data, caveat_of, domains_of
 from disen_ops.evaluation.comparison import gathered, tested, validated, validated_with_repeats
 from disen_ops.evaluation.protocols import held_out_parts
 from disen_ops.nn import GraphHolder
@@ -68,8 +67,8 @@ def finish(
         parts["test"] = [tested(each, seed, baselines=compare) for each in run.scorers]
         if repeats:
             repeats["test"] = [tested(run.scorers[0].with_repeats(), seed, baselines=True)]
-    if held_out and any(domain.protocol.get("overstates") for domain in domains_of(data)):
-        warnings.warn(Notice(OVERSTATES), stacklevel=3)
+    if held_out and (caveat := caveat_of(data)):
+        warnings.warn(Notice(caveat), stacklevel=3)
 
     if refit is None:
         refit = growing.is_own_split(data) or "test" not in held_out

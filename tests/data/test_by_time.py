@@ -62,7 +62,7 @@ def test_no_basket_is_divided_in_a_shop_that_never_closes(split, seed):
 def test_where_nobody_returns_the_latest_sessions_are_held_out():
     stays = SHOP.time + 300 * DAY * SHOP.user.str[1:].astype(int) // 10
     split = load(SHOP.assign(time=stays))
-    assert (split.protocol["split"], split.protocol["overstates"]) == ("latest", True)
+    assert (split.protocol["split"], "overstates" in split.protocol) == ("latest", True)
     events = events_of(split).sort_values(["user", "time"])
     assert (events.groupby("user").part.diff().dropna() >= 0).all()
     assert (graphs_of(split)[0].weight == 1).all()
@@ -147,9 +147,17 @@ def test_two_domains_are_split_at_the_same_dates():
         assert problem.source.train.degrees()[judged].all()
 
 
+def test_where_nobody_crosses_over_the_users_of_both_are_judged():
+    data = load(shop(1), shop(2))
+    for problem in problems_of(data, torch.device("cpu")):
+        assert problem.domain.protocol["split"] == "time"
+        assert "cold users" in problem.domain.protocol["overstates"]
+        assert problem.judged("test").degrees().count_nonzero() >= 50
+
+
 @pytest.mark.parametrize("options", [{"cold_share": 0.2}, {"split": "random"}, {}])
 def test_two_domains_can_hold_out_users_at_random(options):
-    frames = shop(1), shop(2)  # where nobody crosses over
+    frames = shop(1, users=40), shop(2, users=40)
     data = load(*frames, **options)
     untimed = load(*(frame[["user", "item"]] for frame in frames))
     assert data.summary()["fingerprint"] == untimed.summary()["fingerprint"]
