@@ -29,6 +29,8 @@ class Problem:
     """Where the scoring happens. The splits stay in main memory."""
     repeats: bool = False
     """Whether a user's own items may be listed, and count when they are had again."""
+    warm: bool = False
+    """Across domains with times: whether users who are known in both are judged too."""
 
     @property
     def name(self) -> str:
@@ -50,7 +52,7 @@ class Problem:
     def of_known_users(self, graph: Graph) -> Graph:
         """The edges of the users who have a history; across domains, only in the other one."""
         is_known = self.source.train.degrees() > 0
-        if self.is_cold and not self.domain.protocol.get("judges_warm_users"):
+        if self.is_cold and not (self.warm or self.domain.protocol.get("judges_warm_users")):
             is_known &= self.split.train.degrees() == 0
         return of_users(graph, is_known)
 

@@ -32,7 +32,7 @@ _FOCUS: Candidates = {
     "likeness": (0.0, 2.0, 4.0, 8.0, 14.0),
 }
 _MOST_PAIRS, _USERS = 5 * 10**7, (4096, 8192)
-_FITTED_USERS, _TIMED_SHARPNESS = 2048, 2.0
+_FITTED_USERS, _TIMED_SHARPNESS, _COLD_TRUST = 2048, 2.0, 0.5
 
 
 def choose_blend(judge: Judge, scorers: Scorers) -> None:
@@ -43,7 +43,9 @@ def choose_blend(judge: Judge, scorers: Scorers) -> None:
         walk = dataclasses.asdict(WalkConfig(0.5, 0.5, 0.25, smoothing, smoothing))
         scorers.chosen.update(walk=walk, neighbours=neighbour_count(problem), **USUAL_SETTINGS)
     if isinstance(scorers, TimedScorers):
-        _fit(judge, scorers, some_users(valid, _FITTED_USERS, judge.seed))
+        # Few users cross over in one window, so those known in both domains are used too.
+        judge = Judge(dataclasses.replace(problem, warm=True), judge.seed)
+        _fit(judge, scorers, some_users(judge.held_out("valid"), _FITTED_USERS, judge.seed))
     elif valid.degrees().count_nonzero() >= FEWEST_USERS:
         most = min(max(_MOST_PAIRS // valid.shape[1], _USERS[0]), _USERS[1])
         _search(judge, scorers, some_users(valid, most, judge.seed))
@@ -56,6 +58,9 @@ def _fit(judge: Judge, scorers: TimedScorers, sample: Graph) -> None:
     if sample.degrees().count_nonzero() < FEWEST_USERS:
         return
     chosen["weights"] = fitted_weights(scorers, judge.all_items(sample, "valid", [CANDIDATES]))
+    if scorers.problem.is_cold:  # the model and the walk have seen the warm users in this domain
+        weights = chosen["weights"]
+        chosen["weights"] = weights | {n: [_COLD_TRUST * weights[n][0]] for n in ("model", "walk")}
     if not scorers.timeline.is_by_date:  # then validation cannot tell how fast things fade
         return
     rate = judge.rating(sample)

@@ -11,7 +11,8 @@ from disen_ops.scoring.timed import USUAL_REPEAT_WEIGHTS, TimedScorers
 Scored = dict[str, tuple[dict[str, float], dict[str, Any]]]
 """For each scorer: its metrics on one part of one problem, and their intervals."""
 _COMMON = 0.02  # of what known users had next
-_LUCK = 0.15  # a timed blend holds its rivals as terms, so a smaller lead over it seldom lasts
+_LUCK = 4.0
+"""Over the root of the users: a lead that seldom lasts, as a timed blend holds its rivals."""
 
 
 def judge_for(scorers: Scorers, seed: int) -> Judge:
@@ -43,7 +44,7 @@ def validated(scorers: Scorers, seed: int, *, baselines: bool) -> Scored:
     elif baselines:  # a tie goes to the first
         scores = {name: figures[name][0][judge.criterion] for name in [*PERSONAL, *figures]}
         if isinstance(scorers, TimedScorers):
-            scores["blend"] *= 1 + _LUCK
+            scores["blend"] *= 1 + _LUCK / chosen["valid_users"] ** 0.5
         chosen["serves"] = max(scores, key=scores.__getitem__)
     return figures
 

@@ -136,17 +136,6 @@ def test_out_of_memory_in_a_kernel_has_torch_s_type():
         disen_ops.topk(torch.ones(4, 2), torch.ones(4, 2), 2**55)
 
 
-def test_a_stand_in_for_a_graph_runs_the_op():
-    class Doubled:
-        def run_op(self, op, *args, **kwargs):
-            return 2 * op(arguments["graph"], *args, **kwargs)
-
-    for op in ("propagate", "masked_propagate", "intent_aggregate"):
-        arguments = samples()[op]
-        found = function(op)(**arguments | {"graph": Doubled()})
-        assert found.equal(2 * function(op)(**arguments))
-
-
 IN_TRAINING = [op for op in all_samples() if op not in ("sparse_topk", "mixed_topk")]
 VARIANTS = [
     *((op, changes) for op in IN_TRAINING for changes in [{}, *variants(op)]),

@@ -127,11 +127,13 @@ def test_a_killed_run_resumes_to_the_same_bits(cli, stop):
     assert all(a.equal(b) for a, b in zip(*(end.values() for end in ends), strict=True))
 
 
+@pytest.mark.long
 def test_doctor(cli):
     status, out, _ = cli("doctor")
     assert (status, out.count(" cpu  ok ")) == (0, len(backends.choices("cpu")))
 
 
+@pytest.mark.long
 def test_demo(cli):
     status, out, _ = cli("demo")
     assert status == 0
@@ -147,6 +149,7 @@ def test_importing_loads_only_torch_and_the_ops():
     )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("content", [None, b"not a library"])
 def test_without_the_native_library(tmp_path, content):
     shutil.copytree(

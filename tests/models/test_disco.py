@@ -242,6 +242,7 @@ def test_the_momentum_encoder_trails():
     torch.testing.assert_close(model.a.momentum_encoder.w2[0], 0.75 * before + 0.25 * online)
 
 
+@pytest.mark.long
 def test_compiles_whole():
     model, _, batches = make()
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")

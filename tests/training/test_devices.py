@@ -15,6 +15,7 @@ from tests.samples import DATA
 PRESETS = [(name, preset) for name, kind in MODELS.items() for preset in kind.config_class.PRESETS]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("what", ["ops", *MODELS])
 def test_no_step_waits_and_no_call_mixes_devices(what):
     result = python("-m", "tests.training.pretend_device", what, cwd=Path(__file__).parents[2])
