@@ -390,7 +390,8 @@ class Recommender(Run):
             for derived in ("measured", "catalogues", "_catalogues_with_repeats"):
                 vars(self).pop(derived, None)
         with (folder := RunFolder(path)).locked():
-            if self.path is None:  # an update that no folder holds yet
+            is_update = self.metrics.get("learned", {}).get("updates")
+            if is_update and self.path is None:  # which no folder holds yet
                 saving.require_latest(self, folder)
             saving.write(self, folder, overwrite=overwrite)
             self.origins = self.origins | saving.origin(folder.snapshot())
