@@ -14,7 +14,8 @@ from disen_ops.data.split import PARTS
 from disen_ops.models import Config, Model
 from disen_ops.scoring.neighbours import neighbour_count
 
-_BASE_BYTES, _EDGE_BYTES = 900e6, 48
+_BASE_BYTES, _EDGE_BYTES, _EVENT_BYTES = 900e6, 48, 50
+_USABLE = 0.75  # of a GPU: a captured step has the allocator reserve a third more than it uses
 _SERVED_TABLES = 3  # the model's, its embeddings, and those that the test was read on
 _SAMPLING_SECONDS = 0.02
 _NEIGHBOUR_BYTES = 28  # while the blend's weights are being chosen
@@ -34,7 +35,7 @@ def checked_device(name: str | torch.device) -> torch.device:
 def memory_for_one(device: torch.device) -> float:
     """torchrun's ranks on one machine share its main memory."""
     if device.type == "cuda":
-        return int(torch.cuda.get_device_properties(device).total_memory)
+        return _USABLE * int(torch.cuda.get_device_properties(device).total_memory)
     sharing = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if device.type == "cpu" else 1
     return limits.memory_bytes(sharing)
 
@@ -45,15 +46,15 @@ def job_bytes(model: type[Model], config: Config, data: Data, share: Data | None
     A rank trains on its `share` while the data waits on disk, and needs that only at the end.
     """
     edges = sum(domain.part(part).num_edges for domain in domains_of(data) for part in PARTS)
-    walks = _NEIGHBOUR_BYTES * sum(map(_most_neighbours, problems_of(data, torch.device("cpu"))))
+    events = sum(len(domain.timeline.times) for domain in domains_of(data) if domain.timeline)
+    neighbours = sum(map(_most_neighbours, problems_of(data, torch.device("cpu"))))
+    held = _EDGE_BYTES * edges + _EVENT_BYTES * events + _NEIGHBOUR_BYTES * neighbours
     if share is None:
-        return (
-            model.peak_bytes(config, *graphs_of(data)) + _BASE_BYTES + _EDGE_BYTES * edges + walks
-        )
+        return model.peak_bytes(config, *graphs_of(data)) + _BASE_BYTES + held
     nodes = sum(sum(domain.train.shape) for domain in domains_of(data))
     tables = _SERVED_TABLES * 4 * getattr(config, "dim", 0) * nodes
     training = model.peak_bytes(config, *graphs_of(share))
-    own = _BASE_BYTES + tables + max(training, _EDGE_BYTES * edges + walks)
+    own = _BASE_BYTES + tables + max(training, held)
     return float(max(gathered(own)))
 
 

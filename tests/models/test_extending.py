@@ -30,6 +30,15 @@ def simgcl(tmp_path):
     sys.modules.pop("simgcl", None)
 
 
+def test_one_line_gives_it_the_default_recipe():
+    names = {"__name__": __name__}
+    exec(SOURCE.replace("SimGCLConfig(Config)", "SimGCLConfig(RecipeConfig)"), names)
+    run = disen_ops.fit(FILMS, model=names["SimGCL"], dim=16, epochs=2)
+    assert set(run.history[0]["loss"]) == {"softmax", "contrastive"}
+    own, popular = (run.evaluate(using=name)["recall@20"] for name in ("model", "popularity"))
+    assert own > popular
+
+
 def test_trains_resumes_recommends_and_reports(cli, simgcl):
     train = ["train", simgcl, "films.csv", *SMALL, "--out"]
     assert cli(*train, "whole", "--epochs=6")[0] == cli(*train, "run", "--epochs=2")[0] == 0
