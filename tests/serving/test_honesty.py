@@ -135,7 +135,7 @@ def test_no_weight_takes_the_loss(kind):
         return run.metrics["test"]["recall@20"]
 
     weights = {
-        "one row": np.where(np.arange(len(FILMS)) == 100, 1e9, 1),
+        "one row": np.where(np.arange(len(FILMS)) == 102, 1e9, 1),
         "one user": np.where(FILMS.user == "user5", 1e7, 1),
         "pareto": 1 + np.random.default_rng(0).pareto(0.5, len(FILMS)),
     }
