@@ -267,3 +267,13 @@ def test_a_saved_view_of_an_edited_tensor_is_torch_s_error():
         rows.mul_(2)
         with pytest.raises(RuntimeError, match="modified by an inplace"):
             dots.sum().backward()
+
+
+@small
+def test_an_edit_that_autograd_cannot_follow_is_refused():
+    with accelerate():
+        view = (variable(N, D) @ variable(N, D).T).T
+        of_the_view = view.T
+        view.t_().mul_(2)
+        with pytest.raises(RuntimeError, match="--no-defer"):
+            (view.sum() + of_the_view.sum()).backward()

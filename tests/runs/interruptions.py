@@ -156,7 +156,7 @@ def check(name, root):
             assert found in allowed or found[:2] in allowed, (name, how, at, found)
             (again or command)(run)
             assert (state(run), listing(run)) == (allowed[1], listing(whole)), (name, how, at)
-        assert at > 3
+        assert at == 3 if name == "report" else at > 3  # one file: created, synced and renamed
         print(f"{name}: {at} stops by {how}", file=sys.stderr)
 
 

@@ -138,7 +138,10 @@ def reshape_in_place(func: Any, args: Any, kwargs: Any) -> Any:
     with torch._C.DisableTorchFunction():
         view: Any = args[0]
         base = view._base
-        if not isinstance(base, Deferred) or view.grad_fn is None or view._use_count() > 1:
+        if not isinstance(base, Deferred) or view.grad_fn is None:
+            return None
+        if view._use_count() > 1:  # so it cannot be swapped
+            _refuse_later_edits(base, base._version + 1)
             return None
         compute(view, func)
         like = func(_twin(view).detach(), *args[1:], **kwargs)
@@ -146,6 +149,20 @@ def reshape_in_place(func: Any, args: Any, kwargs: Any) -> Any:
         torch.utils.swap_tensors(view, base.as_strided(*layout))
         torch.autograd.graph.increment_version(view)
     return view
+
+
+def _refuse_later_edits(base: Tensor, version: int) -> None:
+    """An edit through a view that has kept its old shape would give a wrong gradient."""
+    counter = base.detach()  # which shares the version, and does not hold the hook
+
+    def check(_: Tensor) -> None:
+        if counter._version > version:
+            raise RuntimeError(
+                "disen_ops cannot follow a view of deferred scores that is reshaped in place and"
+                " then edited; run with --no-defer, or accelerate(defer=False)"
+            )
+
+    base.register_hook(check)
 
 
 def _name_of(func: Any) -> str:
