@@ -32,6 +32,7 @@ def headline(run):
 
 def chart(runs):
     results, height = headline(runs["AVX-512"]), 0.8 / len(runs)
+    results = {n: r for n, r in results.items() if all(r["name"] in run for run in runs.values())}
     axes = Figure(figsize=(7.5, 7.5), layout="constrained").subplots()
     for place, (label, run) in enumerate(runs.items()):
         ratios = [table.fastest(run[result["name"]])[1] for result in results.values()]
