@@ -65,8 +65,10 @@ def held_out(data: Split, options: DataOptions, seed: int) -> Split:
         part = _left_out(data.train, timeline, shares, generator)
         if timeline is None:
             notes.append("there is no time column, so what is left out is chosen at random")
-    else:
+    elif any(shares):
         part = _at_random(data.train, shares, generator)
+    else:
+        return described(dataclasses.replace(data, timeline=None), {"split": "random"}, seed, notes)
     train, valid, test = (data.train.filtered(part == which) for which in (TRAIN, VALID, TEST))
     split = dataclasses.replace(data, train=train, valid=valid, test=test, timeline=None)
     return described(split, {"split": kind or "random"}, seed, notes)
