@@ -13,7 +13,7 @@ from disen_ops.data import by_time
 from disen_ops.data.options import DataOptions
 from disen_ops.data.problem import Data, problems_of
 from disen_ops.data.read.events import Events
-from disen_ops.data.split import Split
+from disen_ops.data.split import PARTS, Split
 from disen_ops.data.timeline import TEST, TRAIN, VALID, Timeline
 from disen_ops.graph import Graph
 
@@ -101,10 +101,9 @@ def split_as_given(
     is_in[part.long(), slots] = True
     _count(dropped, "repeated", len(slots) - int(is_in.sum()))
     for earlier, later in [(TRAIN, VALID), (TRAIN, TEST), *[(VALID, TEST)] * mask_valid]:
-        names = "train", "valid", "test"
         _count(
             dropped,
-            f"in {names[later]} but also in {names[earlier]}",
+            f"in {PARTS[later]} but also in {PARTS[earlier]}",
             int((is_in[earlier] & is_in[later]).sum()),
         )
         is_in[later] &= ~is_in[earlier]

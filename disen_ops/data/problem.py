@@ -56,6 +56,10 @@ class Problem:
             is_known &= self.split.train.degrees() == 0
         return of_users(graph, is_known)
 
+    def fresh_histories(self) -> Graph:
+        """The source's training edges, weighted by how recent they are and by nothing else."""
+        return faded(self.source.train.binary(), self.source)
+
     def masked(self, part: str) -> Graph:
         """The items to skip when ranking for a part."""
         if self.repeats:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from disen_ops.common import ranks
-from disen_ops.data.problem import Problem, faded
+from disen_ops.data.problem import Problem
 from disen_ops.graph import Graph
 from disen_ops.graph.csr import edge_rows, starts_of
 from disen_ops.graph.sparse import Sparse
@@ -20,23 +20,13 @@ WITHIN, ACROSS = 200, 500
 """How many neighbours an item keeps. A walk across domains is smoothed, and so spreads wider."""
 _SMOOTHING_NEIGHBOURS = 400
 _MOST_ENTRIES, _FEWEST_NEIGHBOURS = 2**26, 20  # an entry takes 12 bytes
-_TUNING_BYTES = 28  # an entry's, with the arrays of a Focus
 _TERMS_AN_EDGE, _FREE_TERMS = 1000, 1e10
 _BLOCK_ROWS = 2**14
 
 
-def _count(items: int, is_cold: bool) -> int:
-    room = max(_FEWEST_NEIGHBOURS, _MOST_ENTRIES // max(items, 1))
-    return min(ACROSS if is_cold else WITHIN, room)
-
-
 def neighbour_count(problem: Problem) -> int:
-    return _count(len(problem.source.item_ids), problem.is_cold)
-
-
-def neighbour_bytes(items: int, is_cold: bool) -> int:
-    """The most that these items' neighbours take while the blend's weights are being chosen."""
-    return _TUNING_BYTES * items * _count(items, is_cold)
+    room = max(_FEWEST_NEIGHBOURS, _MOST_ENTRIES // max(len(problem.source.item_ids), 1))
+    return min(ACROSS if problem.is_cold else WITHIN, room)
 
 
 def _power(degrees: Tensor, power: float) -> Tensor:
@@ -100,7 +90,7 @@ class Walks:
         if problem.is_cold:
             self.hop = Hop(self.histories, problem.split.train.to(problem.device))
         elif problem.source.timeline:  # else items that no longer sell would fill the few places
-            fresh = faded(problem.source.train.binary(), problem.source).to(problem.device)
+            fresh = problem.fresh_histories().to(problem.device)
             self.hop = Hop(fresh, fresh, weighted=True)
         else:
             self.hop = Hop(self.histories, self.histories)

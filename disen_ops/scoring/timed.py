@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from disen_ops.data.problem import Problem, faded
+from disen_ops.data.problem import Problem
 from disen_ops.data.timeline import HALF_LIVES, TRAIN, Timeline
 from disen_ops.graph import Graph
 from disen_ops.graph.sparse import Sparse
@@ -54,7 +54,7 @@ class TimedScorers(Scorers):
 
     @property
     def histories(self) -> Graph:
-        return faded(self.problem.source.train.binary(), self.problem.source)
+        return self.problem.fresh_histories()
 
     def _starts(self, histories: Graph) -> Sparse:
         return Sparse.weighted(histories)

@@ -34,18 +34,13 @@ def updated(run: AnyRun, events: Any, side: int | None, options: dict[str, Any])
     grown = zip(run.scorers, problems_of(data, run.device), strict=True)
     before = [on_new_events(*each, run.description["seed"]) for each in grown]
     record = record | {"updates": [*record["updates"], {**added, "before": before}]}
-    if not added["interactions"]:  # only dislikes, which need no training
-        successor.metrics = run.metrics | {"learned": record}
-        successor.measured_tables = run.measured_tables or run.tables
-        successor.serve(data, run.model)
-        return successor
-    record = record | {
-        "after_test": [
-            p for p in ("valid", "test") if p in run.metrics and p not in record["before_test"]
-        ],
-        "interactions": interactions(data),
-    }
     successor.metrics = run.metrics | {"learned": record}
     successor.measured_tables = run.measured_tables or run.tables
+    if not added["interactions"]:  # only dislikes, which need no training
+        successor.serve(data, run.model)
+        return successor
+    held_out = [part for part in ("valid", "test") if part in run.metrics]
+    record["after_test"] = [part for part in held_out if part not in record["before_test"]]
+    record["interactions"] = interactions(data)
     learn(successor, data, record["steps"])
     return successor
