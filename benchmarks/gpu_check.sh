@@ -14,7 +14,7 @@ cd "$(dirname "$0")/.."
 device=${DEVICE:-cuda} budget=${BUDGET:-480}
 export PYTHONPATH=$PWD PYTHONUNBUFFERED=1 XDG_CACHE_HOME=$out/cache
 unset DISEN_OPS_DATA DISEN_OPS_BACKEND
-summary= failed=0
+: >"$out/summary.jsonl"
 
 left() { echo $((budget - 10 - SECONDS)); }
 
@@ -23,17 +23,17 @@ stage() { # name, time limit, command
   shift 2
   timeout --kill-after 2 $((limit > 0 ? limit : 1)) "$@" >"$out/$name.log" 2>&1
   local status=$?
-  summary+="${summary:+, }\"$name\": {\"status\": $status, \"seconds\": $((SECONDS - start))}"
-  echo "{$summary}" >"$out/summary.json"
+  echo "{\"stage\": \"$name\", \"status\": $status, \"seconds\": $((SECONDS - start))}" \
+    >>"$out/summary.jsonl"
   echo "== $name: status $status after $((SECONDS - start)) s"
   tail -n 20 "$out/$name.log"
-  [ $status = 0 ] || failed=1
   return $status
 }
 
 tests=(python -m pytest -v -p no:cacheprovider --tb=short -m "not slow" tests/ops tests/backends)
 tests+=(tests/models/test_{dccf,disco}.py)
 if python -c "import pandas" 2>/dev/null; then tests+=(tests/training/test_devices.py); fi
+if python -c "import xdist" 2>/dev/null; then tests+=(-n auto --maxprocesses 8); fi
 
 if [ "$device" = cuda ]; then
   export FORCE_CUDA=1
@@ -42,18 +42,20 @@ else
   wanted="emulated and not planted"
 fi
 stage build 180 python setup.py build_ext --inplace || exit 1
-stage fit 60 python -m benchmarks.gpu_fit "$out/fit.json" --device "$device"
-DISEN_OPS_EXAMPLES=8 stage parity 120 "${tests[@]}" -k "$wanted"
+# The checks share the GPU, and the timings then have it alone.
+stage fit 90 python -m benchmarks.gpu_fit "$out/fit.json" --device "$device" &
+DISEN_OPS_EXAMPLES=8 OMP_NUM_THREADS=1 stage parity 120 "${tests[@]}" -k "$wanted" &
 if [ "$device" = cuda ]; then
   sanitizer=$(PATH=$PATH:${CUDA_HOME:-/usr/local/cuda}/bin command -v compute-sanitizer || echo compute-sanitizer)
   for tool in memcheck racecheck; do
     # Torch's allocator would hide an overrun inside its large blocks.
-    DISEN_OPS_BACKEND=native PYTORCH_NO_CUDA_MEMORY_CACHING=1 stage $tool 30 "$sanitizer" \
+    DISEN_OPS_BACKEND=native PYTORCH_NO_CUDA_MEMORY_CACHING=1 stage $tool 90 "$sanitizer" \
       --tool $tool --error-exitcode 1 --kernel-name kns=disen python -c \
-      'from disen_ops.backends.selfcheck import relative_errors as e; assert max(e("cuda").values()) < 1e-4'
+      'from disen_ops.backends.selfcheck import relative_errors as e; assert max(e("cuda").values()) < 1e-4' &
   done
 fi
+wait
 # The races are of the kernels, whatever the first-use check made of them.
 DISEN_OPS_BACKEND=native stage times "$(left)" python -m benchmarks.gpu_times "$out/times.json" \
   --device "$device" --seconds $(($(left) - 40))
-exit $failed
+! grep -qv '"status": 0,' "$out/summary.jsonl"
