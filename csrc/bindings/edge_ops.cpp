@@ -30,10 +30,12 @@ int64_t vector_width(Call& call, const Tensor& table) {
 }
 
 // These are the sparse product's three kernels, in other roles.
-Tensor edge_dot(Tensor a, Tensor b, Tensor offsets, Tensor cols, Tensor t_offsets, Tensor t_cols,
-                Tensor t_order) {
+// Only the backward pass reads the transpose, or needs a row's columns in order.
+Tensor edge_dot(Tensor a, Tensor b, Tensor offsets, Tensor cols, Optional t_offsets, Optional,
+                Optional) {
   Call call("edge_dot", a);
-  const Pattern graph = call.pattern(offsets, cols, t_offsets, t_cols, t_order);
+  const int64_t columns = t_offsets ? t_offsets->numel() - 1 : call.shape(b, "b", 2)[0];
+  const Pattern graph{call.csr(offsets, cols, columns)};
   const Intents intents(call, a, "a", 2);
   const int64_t rows = graph.forward.rows, width = vector_width(call, a);
   const Tensor out = call.empty(intents.of(graph.forward.edges));
@@ -144,7 +146,9 @@ Tensor routing_weights_backward(Tensor grad, Tensor logits, Tensor weights, Tens
 
 }  // namespace
 
-DISEN_OP(edge_dot, "(Tensor a, Tensor b, " DISEN_PATTERN ") -> Tensor")
+DISEN_OP(edge_dot,
+         "(Tensor a, Tensor b, Tensor offsets, Tensor cols, Tensor? t_offsets, Tensor? t_cols, "
+         "Tensor? t_order) -> Tensor")
 DISEN_OP(edge_dot_backward, "(Tensor grad, Tensor a, Tensor b, " DISEN_PATTERN
                             ", bool want_a, bool want_b) -> (Tensor, Tensor)")
 DISEN_OP(edge_sum, "(Tensor values, Tensor offsets, Tensor cols) -> Tensor")

@@ -6,6 +6,7 @@ from disen_ops.common.climbing import Candidates, Settings, climb
 from disen_ops.data.timeline import HALF_LIVES
 from disen_ops.evaluation.fitting import CANDIDATES, fitted_weights
 from disen_ops.evaluation.protocols import Judge, some_users
+from disen_ops.evaluation.rating import Shortlist
 from disen_ops.evaluation.statistics import FEWEST_USERS
 from disen_ops.graph import Graph
 from disen_ops.graph.sparse import Sparse
@@ -84,10 +85,15 @@ def _search(judge: Judge, scorers: Scorers, sample: Graph) -> None:
     scorers.neighbours = walks.neighbours(WalkConfig(**chosen["walk"]))
     focus, histories = scorers.focus(), Sparse.pattern(walks.histories)
     model = scorers.standardised(scorers.tables.factors()[0])
+    shortlists: dict[tuple[float, float], Shortlist] = {}
 
     def blended(each: Settings) -> float:
-        walk = Walk(histories, focus(each["sharpness"], each["likeness"]), each["walk_weight"])
-        return rate(scorers.blend(model, walk, each["popularity_weight"]))
+        """Only a new focus needs all items ranked."""
+        if (key := (each["sharpness"], each["likeness"])) not in shortlists:
+            walk = Walk(histories, focus(*key), each["walk_weight"])
+            shortlists[key] = Shortlist(rate, scorers.blend(model, walk, each["popularity_weight"]))
+        bias = scorers.popularity_bias(each["popularity_weight"])
+        return shortlists[key].rated(each["walk_weight"], bias)
 
     heard = _MIX | {"walk_weight": _MIX["walk_weight"][2:]}  # a silent walk cannot be focused
     chosen.update(climb(USUAL_SETTINGS, [heard, _FOCUS, _MIX], blended))

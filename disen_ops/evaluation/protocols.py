@@ -1,7 +1,7 @@
 """How a problem's rankings are judged."""
 
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from disen_ops.common import ranks
 from disen_ops.data.problem import Problem
 from disen_ops.data.split import of_users, union
 from disen_ops.evaluation.ranking import AllItemRanking
+from disen_ops.evaluation.rating import Rating
 from disen_ops.evaluation.sampled import KEPT_ROWS, SampledRanking
 from disen_ops.evaluation.statistics import intervals, means
 from disen_ops.evaluation.twins import twin_rows
@@ -68,10 +69,8 @@ class Judge:
     def _most_users(self, users: int) -> int:
         return max(ENOUGH_USERS, MOST_PAIRS // len(self.problem.split.item_ids))
 
-    def rating(self, held_out: Graph) -> Callable[[Scorer], float]:
-        """For a search: the sum of several metrics, which is steadier than one."""
-        ranking = self.all_items(held_out, "valid", self.cutoffs)
-        return lambda scorer: sum(each.sum().item() for each in ranking(scorer).values())
+    def rating(self, held_out: Graph) -> Rating:
+        return Rating(self.all_items(held_out, "valid", self.cutoffs))
 
     def ranking(self, part: str, cutoffs: Sequence[int] | None = None) -> Ranking:
         cutoffs = cutoffs or self.cutoffs
@@ -115,12 +114,11 @@ class ColdJudge(Judge):
         most = max(_ENOUGH_COLD_USERS, int(0.9 * KEPT_ROWS * users / rows))
         return min(most, super()._most_users(users))
 
-    def rating(self, held_out: Graph) -> Callable[[Scorer], float]:
+    def rating(self, held_out: Graph) -> Rating:
         """The first ten among 1,000 are the first hundredth of all items, without the luck."""
         cutoffs = [min(max(10, held_out.shape[1] // share), 1000) for share in (100, 50)]
         ranking = self.all_items(held_out, "valid", cutoffs)
-        rows = ranking.held_out.degrees()[ranking.users]
-        return lambda scorer: sum((each * rows).sum().item() for each in ranking(scorer).values())
+        return Rating(ranking, user_weight=ranking.held_out.degrees()[ranking.users])
 
     def ranking_of(self, held_out: Graph, part: str, cutoffs: Sequence[int]) -> Ranking:
         return SampledRanking(held_out.to(self.problem.device), self.seed, cutoffs)

@@ -52,22 +52,28 @@ class AllItemRanking:
             self._last_excluded = users, Graph.from_edges(rows, cols, (len(users), len(self.order)))
         return self._last_excluded[1]
 
+    def best(self, scorer: Scorer, k: int) -> tuple[Tensor, Tensor]:
+        """[users, k] scores and items, with -inf and -1 where there are no more."""
+        found = [best_items(scorer, b, k, self._excluded(b), self.order) for b in self.blocks]
+        scores, ids = map(torch.cat, zip(*found, strict=True))
+        if self.is_divided:
+            scores, ids = ranks.joined(scores), ranks.joined(ids)
+        return scores, self.order[ids].masked_fill_(ids < 0, -1)
+
     def ranked(self, scorer: Scorer) -> Tensor:
-        """[users, largest cut-off] items, with -1 where there are no more."""
-        k = max(self.cutoffs)
-        ids = torch.cat(
-            [best_items(scorer, b, k, self._excluded(b), self.order)[1] for b in self.blocks]
-        )
-        ids = ranks.joined(ids) if self.is_divided else ids
-        return self.order[ids].masked_fill_(ids < 0, -1)
+        """The items up to the largest cut-off."""
+        return self.best(scorer, max(self.cutoffs))[1]
 
     def hits(self, ranked: Tensor) -> Tensor:
         return (edge_places(self.held_out, self.users[:, None], ranked) >= 0) & (ranked >= 0)
 
     def __call__(self, scorer: Scorer) -> dict[str, Tensor]:
         """Each metric, for each of `self.users`."""
-        hits = self.hits(self.ranked(scorer)).double()
-        relevant = self.held_out.degrees()[self.users]
+        return self.metrics(self.hits(self.ranked(scorer)))
+
+    def metrics(self, hits: Tensor) -> dict[str, Tensor]:
+        """The same from whether each place of their lists holds a held-out item."""
+        hits, relevant = hits.double(), self.held_out.degrees()[self.users]
         gains = discounts(torch.arange(max(self.cutoffs), device=hits.device))
         metrics = {}
         for k in self.cutoffs:

@@ -100,12 +100,12 @@ class Sparse:
         weight = None if self.weight is None else self.weight.index_select(0, entries)
         return Sparse(offsets, self.cols.index_select(0, entries), weight, self.columns)
 
-    def plus_identity(self, scale: float) -> "Sparse":
-        """`I + scale * self`, for a square matrix. The diagonal comes last in each row."""
-        rows, values = edge_rows(self.offsets), scale * self.values
+    def diagonal_last(self) -> "Sparse":
+        """The same square matrix, in which each row ends with its diagonal entry, even one of 0."""
+        rows, values = edge_rows(self.offsets), self.values
         is_diagonal = rows == self.cols
-        diagonal = values.new_ones(self.rows)
-        diagonal[rows[is_diagonal]] += values[is_diagonal]
+        diagonal = values.new_zeros(self.rows)
+        diagonal[rows[is_diagonal]] = values[is_diagonal]
         others = dataclasses.replace(self, weight=values).filtered(~is_diagonal)
         offsets = others.offsets + torch.arange(self.rows + 1, device=self.device)
         cols = edge_rows(offsets)

@@ -9,6 +9,7 @@ from disen_ops.backends import choice, kernels
 from disen_ops.backends.torch import edges
 from disen_ops.graph import Graph
 from disen_ops.graph.share import Share, refuse
+from disen_ops.graph.sparse import Sparse
 from disen_ops.ops import registry
 from disen_ops.ops.checks import Checks
 
@@ -46,6 +47,14 @@ def edge_dot(graph: Graph, a: Tensor, b: Tensor) -> Tensor:
         return reference.edge_dot(graph, a, b)
     out: Tensor = _dot(backend, a.float(), b.float(), *graph.pattern)
     return out.to(dtype)
+
+
+def entry_dots(matrix: Sparse, a: Tensor, b: Tensor) -> Tensor:
+    """`edge_dot` for the entries of a plain matrix, which needs no sort, and has no gradient."""
+    backend = "native" if choice.choose("edge_dot", a.dtype, a) == "native" else "torch"
+    tables = a.detach().float(), b.detach().float()
+    dots: Tensor = _dot(backend, *tables, matrix.offsets, matrix.cols, None, None, None)
+    return dots
 
 
 @kernels.register

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 
 import torch
 from torch import Tensor
@@ -10,9 +9,9 @@ from torch import Tensor
 from disen_ops.common import ranks
 from disen_ops.data.problem import Problem
 from disen_ops.graph import Graph
-from disen_ops.graph.csr import edge_rows, starts_of
+from disen_ops.graph.csr import starts_of
 from disen_ops.graph.sparse import Sparse
-from disen_ops.ops.edges import edge_dot
+from disen_ops.ops.edges import entry_dots
 from disen_ops.ops.sparse_topk import sparse_topk
 from disen_ops.scoring.walk import WalkConfig
 
@@ -21,7 +20,6 @@ WITHIN, ACROSS = 200, 500
 _SMOOTHING_NEIGHBOURS = 400
 _MOST_ENTRIES, _FEWEST_NEIGHBOURS = 2**26, 20  # an entry takes 12 bytes
 _TERMS_AN_EDGE, _FREE_TERMS = 1000, 1e10
-_BLOCK_ROWS = 2**14
 
 
 def neighbour_count(problem: Problem) -> int:
@@ -86,6 +84,7 @@ class Walks:
 
     def __init__(self, problem: Problem, k: int) -> None:
         self.problem, self.k = problem, k
+        self._last_crossing: dict[WalkConfig, Sparse] = {}
         self.histories = problem.source.train.to(problem.device)
         if problem.is_cold:
             self.hop = Hop(self.histories, problem.split.train.to(problem.device))
@@ -100,9 +99,23 @@ class Walks:
         graphs = self.histories, self.problem.domain.train.to(self.problem.device)
         even = WalkConfig(0.5, 1, 0.5)
         return [
-            Hop(graph, graph).strongest(even, min(self.k, _SMOOTHING_NEIGHBOURS))
+            Hop(graph, graph).strongest(even, min(self.k, _SMOOTHING_NEIGHBOURS)).diagonal_last()
             for graph in graphs
         ]
+
+    def _smoothing(self, domain: int, weight: float) -> Sparse:
+        """The identity plus `weight` times a domain's round trips."""
+        trips = self._round_trips[domain]
+        values = weight * trips.values
+        values[trips.offsets[1:] - 1] += 1
+        return dataclasses.replace(trips, weight=values)
+
+    def _crossing(self, config: WalkConfig) -> Sparse:
+        """The hop itself. A search tries many smoothings of one."""
+        config = dataclasses.replace(config, source_smoothing=0.0, target_smoothing=0.0)
+        if config not in self._last_crossing:
+            self._last_crossing = {config: self.hop.strongest(config, self.k)}
+        return self._last_crossing[config]
 
     def neighbours(self, config: WalkConfig) -> Sparse:
         """[source items, items]"""
@@ -124,11 +137,11 @@ class Walks:
         return Sparse.picking(places, len(users)), walked
 
     def _across(self, starts: Sparse, config: WalkConfig, k: int) -> Sparse:
-        steps = [self.hop.strongest(config, self.k)]
+        steps = [self._crossing(config)]
         if config.source_smoothing:
-            steps.insert(0, self._round_trips[0].plus_identity(config.source_smoothing))
+            steps.insert(0, self._smoothing(0, config.source_smoothing))
         if config.target_smoothing:
-            steps.append(self._round_trips[1].plus_identity(config.target_smoothing))
+            steps.append(self._smoothing(1, config.target_smoothing))
         return functools.reduce(functools.partial(sparse_topk, k=k), steps, starts)
 
 
@@ -143,13 +156,8 @@ class Focus:
     """
 
     def __init__(self, neighbours: Sparse, sources: Tensor, items: Tensor) -> None:
-        self.neighbours, offsets, cosines = neighbours, neighbours.offsets, []
-        for first, last in itertools.pairwise([*range(0, len(sources), _BLOCK_ROWS), len(sources)]):
-            cols = neighbours.cols[offsets[first] : offsets[last]]
-            rows, shape = edge_rows(offsets[first : last + 1]), (last - first, len(items))
-            graph, slots = Graph.with_slots(rows, cols, shape)
-            cosines.append(edge_dot(graph, sources[first:last], items).index_select(0, slots))
-        self.cosines, self.logs = torch.cat(cosines), neighbours.values.log()
+        self.neighbours, self.cosines = neighbours, entry_dots(neighbours, sources, items)
+        self.logs = neighbours.values.log()
         self.logs -= self.logs.mean()  # so that no power leaves float32's range
         self._last: tuple[tuple[float, float], Sparse] | None = None
 

@@ -153,8 +153,11 @@ class Scorers:
         model = Mixture.of_model(queries, self.table)
         return dataclasses.replace(model, scale=self.table.inverse_spread(queries))
 
+    def popularity_bias(self, popularity_weight: float) -> Tensor:
+        return popularity_weight * self.counts.log1p()
+
     def blend(self, model: Mixture, walk: Walk, popularity_weight: float) -> Mixture:
-        return dataclasses.replace(model, bias=popularity_weight * self.counts.log1p(), walk=walk)
+        return dataclasses.replace(model, bias=self.popularity_bias(popularity_weight), walk=walk)
 
 
 class ColdScorers(Scorers):

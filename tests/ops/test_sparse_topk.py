@@ -51,8 +51,9 @@ def test_bad_arguments():
         sparse_topk(a, a, 0)
 
 
-def test_the_identity_joins_a_diagonal_that_is_there():
+def test_each_row_gets_one_diagonal_entry_at_its_end():
     matrix = ragged(30, 30, 0.9)
-    found = sparse(matrix).plus_identity(2)
-    assert dense(found).equal(expected := torch.eye(30) + 2 * matrix)
+    found, expected = sparse(matrix).diagonal_last(), torch.eye(30) + matrix
+    assert dense(found).equal(matrix)
+    assert found.cols[found.offsets[1:] - 1].tolist() == list(range(30))
     assert len(found.cols) == expected.count_nonzero()

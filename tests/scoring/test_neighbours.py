@@ -38,8 +38,7 @@ def test_all_neighbours_are_the_full_walk(is_cold):
     torch.testing.assert_close((theirs @ near * unseen)[users], expected[users])
 
 
-def test_the_focus_is_its_formula(monkeypatch):
-    monkeypatch.setattr("disen_ops.scoring.neighbours._BLOCK_ROWS", 16)
+def test_the_focus_is_its_formula():
     near = sparse_topk(sparse(ragged(40, 20, 0.5)), sparse(ragged(20, 30, 0.5)), 9)
     sources, items, weight = torch.randn(40, 5) / 3, torch.randn(30, 5) / 3, dense(near)
     shift = (4 * sources @ items.T).exp() * (weight > 0)

@@ -14,9 +14,9 @@ def edge_dot(
     b: Tensor,
     offsets: Tensor,
     cols: Tensor,
-    t_offsets: Tensor,
-    t_cols: Tensor,
-    t_order: Tensor,
+    t_offsets: Tensor | None,
+    t_cols: Tensor | None,
+    t_order: Tensor | None,
 ) -> Tensor:
     graph = Csr(offsets, cols)
     if a.dim() == 2:
