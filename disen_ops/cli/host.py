@@ -46,6 +46,27 @@ def _resident_bytes() -> int:
     return psutil.Process().memory_info().rss
 
 
+class _NoPandas:
+    @staticmethod
+    def find_spec(name: str, *_: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
+
+
+def spare_pandas() -> None:
+    """Arrow imports pandas, if it can, to ask whether a list is a Series. That takes 0.3 s.
+
+    It asks once, so this is only for a process that runs no code of the user's.
+    """
+    import pyarrow as pa  # type: ignore[import-untyped]
+
+    sys.meta_path.insert(0, _NoPandas)
+    try:
+        pa.array([])
+    finally:
+        sys.meta_path.remove(_NoPandas)
+
+
 def _schedule_rank() -> None:
     if sys.platform == "linux":
         # Else gloo's socket thread can preempt its own sender, and stall it for a time slice.

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from disen_ops.cli import host
 from disen_ops.cli.train import with_options
 from disen_ops.data.options import EVENT_OPTIONS
 
@@ -61,6 +62,10 @@ def _check_format(file_format: str) -> None:
         raise ValueError(f"the format must be csv or jsonl, not {file_format!r}")
 
 
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + "s" * (count != 1)
+
+
 def _some(ids: Sequence[str]) -> str:
     return repr(ids[0]) + f" and {len(ids) - 1:,} more" * (len(ids) > 1)
 
@@ -80,7 +85,7 @@ def _print(found: "Recommendations", file_format: str, is_fallback: Callable[[st
     if had := found.already_had:
         _note(f"left out of --items, as the user has had or rated them already: {had:,}")
     if unknown := found.unknown_items:
-        _note(f"skipped {len(unknown):,} unknown item{'s' * (len(unknown) > 1)}: {_some(unknown)}")
+        _note(f"skipped {_counted(len(unknown), 'unknown item')}: {_some(unknown)}")
     getattr(found, f"write_{file_format}")(sys.stdout)
 
 
@@ -231,8 +236,8 @@ def update(
 
     The events are read as the run's data was, but for any data options that are given here.
     """
-    from disen_ops.cli.host import keeping_freed_memory
-
+    if model is None:
+        host.spare_pandas()
     for name, is_set, value in (each.partition("=") for each in read or ()):
         if not is_set:
             raise ValueError(f"--read takes OPTION=VALUE, not {name!r}")
@@ -241,14 +246,13 @@ def update(
     if "min_rating" in options:
         options["min_rating"] = float(options["min_rating"])
     old = _load(run, device, model)
-    with keeping_freed_memory():
+    with host.keeping_freed_memory():
         new = old.update(tuple(events), out, domain=domain, overwrite=overwrite, **options)
     if new.metrics != old.metrics:
         told = new.metrics["learned"]["updates"][-1]
-        print(
-            f"learned {told['interactions']:,} interactions, with {told['new_users']:,} new users"
-            f" and {told['new_items']:,} new items, into {out}"
-        )
+        counts = [told[name] for name in ("interactions", "new_users", "new_items")]
+        rows, users, items = map(_counted, counts, ("interaction", "new user", "new item"))
+        print(f"learned {rows}, with {users} and {items}, into {out}")
         for reason, count in told["dropped"].items():
             print(f"dropped, {reason}: {count:,}")
         if told["rejected"]:
@@ -256,7 +260,8 @@ def update(
         for before in (each for each in told["before"] if each["users"]):
             print(
                 f"before that, the lists for {before['domain']} had a recall@20 of"
-                f" {before['recall@20']:.4f} on these events, for {before['users']:,} known users"
+                f" {before['recall@20']:.4f} on these events, for"
+                f" {_counted(before['users'], 'known user')}"
             )
 
 

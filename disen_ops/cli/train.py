@@ -102,8 +102,11 @@ def train(model: Model, data: Data, other: Other = None, **options: Any) -> None
     """
     from disen_ops.api import fit
     from disen_ops.cli.display import TrainingDisplay, console, show_results
+    from disen_ops.models import MODELS
     from disen_ops.training import distributed
 
+    if model in MODELS:
+        host.spare_pandas()
     config, is_rank = settings_of(options), distributed.launched()
     display = TrainingDisplay(quiet=is_rank and os.environ["RANK"] != "0")
     try:
@@ -136,5 +139,6 @@ def data(
     from disen_ops.data.loading import load_data
     from disen_ops.data.summary import describe
 
+    host.spare_pandas()
     summary = load_data(data, other, DataOptions(**options), seed).summary()
     print(json.dumps(summary, indent=2) if as_json else "\n".join(describe(summary)))

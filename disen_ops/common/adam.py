@@ -47,6 +47,12 @@ class Adam:
             for place, own in state.items()
         }
 
+    def restart(self) -> None:
+        """In place, as a replayed step goes on reading these tensors."""
+        for own in self.state.values():
+            for value in own.values():
+                value.zero_()
+
     @torch.no_grad()
     def step(self) -> None:
         is_cpu = self.device.type == "cpu"

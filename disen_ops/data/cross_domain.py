@@ -81,8 +81,11 @@ def cross_split(a: Split, b: Split, options: DataOptions, seed: int) -> CrossSpl
     is_timed = bool(a.timeline and b.timeline)
     if options.split == "time" and not is_timed:
         raise DataError(Option("split", "time"), " needs a time column in both domains")
+    if not is_timed and options.split != "random":
+        options.refuse(["time_column", "time_format"], "two domains, unless both have times")
+    linked = _linked(a, b)
     if is_timed:
-        data = _by_date(_linked(a, b), options.shares(), seed)
+        data = _by_date(linked, options.shares(), seed)
         if data and has_enough_to_judge(data, options.shares()):
             return data
         if data:
@@ -93,11 +96,10 @@ def cross_split(a: Split, b: Split, options: DataOptions, seed: int) -> CrossSpl
         if options.split:
             raise DataError(f"no user is in both {a.name} and {b.name} before validation begins")
         note = f"fewer than {by_time.ENOUGH_USERS} known users return for a split by date"
-        b = described(b, {"overstates": by_time.OVERSTATES}, seed, [note])
-    elif options.split != "random":
-        options.refuse(["time_column", "time_format"], "two domains, unless both have times")
+        b = described(linked.domains[1], {"overstates": by_time.OVERSTATES}, seed, [note])
+        linked = CrossSplit((linked.domains[0], b), linked.shared)
     options.refuse(["valid_share", "test_share"], "users who are held out at random; see ", _SHARE)
-    return cold_start_split(a, b, seed=seed, cold_share=options.cold_share)
+    return _with_cold_users(linked, seed, options.cold_share)
 
 
 def _linked(a: Split, b: Split) -> CrossSplit:
@@ -147,10 +149,13 @@ def cold_start_split(a: Split, b: Split, *, seed: int, cold_share: float = 0.2) 
     All parts of `a` and `b` are pooled first. A cold user's interactions in the domain where it is
     cold are divided evenly between validation and test.
     """
+    return _with_cold_users(_linked(a, b), seed, cold_share)
+
+
+def _with_cold_users(data: CrossSplit, seed: int, cold_share: float) -> CrossSplit:
     if not 0 < cold_share < 1:
         raise DataError(f"the share of cold users must be between 0 and 1, not {cold_share}")
-    data, generator = _linked(a, b), torch.Generator().manual_seed(seed)
-    active = data.overlap()
+    active, generator = data.overlap(), torch.Generator().manual_seed(seed)
     each = min(max(1, round(cold_share * len(active) / 2)), (len(active) - 1) // 2)
     cold = active[torch.randperm(len(active), generator=generator)[: 2 * each]].view(2, each, 2)
     facts = {"split": f"cold start: {cold_share:.0%} of shared users, seed {seed}"}

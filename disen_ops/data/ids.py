@@ -43,10 +43,22 @@ def _is_single(value: Any) -> bool:
 
 def _listed(values: Any) -> Iterable[Any]:
     if hasattr(values, "to_pylist"):
-        values = values.to_pylist()
+        values = _in_microseconds(values).to_pylist()
     elif hasattr(values, "tolist"):
         values = values.tolist()
     return [values] if _is_single(values) else values
+
+
+def _in_microseconds(array: Any) -> Any:
+    """Python's times are no finer, and Arrow refuses to round them unless it has pandas."""
+    kind = getattr(array, "type", None)
+    if getattr(kind, "unit", None) != "ns":
+        return array
+    import pyarrow as pa  # type: ignore[import-untyped]  # which serving alone never loads
+
+    if pa.types.is_timestamp(kind):
+        return array.cast(pa.timestamp("us", kind.tz), safe=False)
+    return array.cast(pa.time64("us") if pa.types.is_time(kind) else pa.duration("us"), safe=False)
 
 
 def _one_id(value: Any) -> str:

@@ -52,7 +52,7 @@ class Problem:
     def of_known_users(self, graph: Graph) -> Graph:
         """The edges of the users who have a history; across domains, only in the other one."""
         is_known = self.source.train.degrees() > 0
-        if self.is_cold and not (self.warm or self.domain.protocol.get("judges_warm_users")):
+        if self.is_cold and not self.warm:
             is_known &= self.split.train.degrees() == 0
         return of_users(graph, is_known)
 
@@ -79,8 +79,9 @@ def caveat_of(data: Data) -> str | None:
 def problems_of(data: Data, device: torch.device) -> list[Problem]:
     if isinstance(data, Split):
         return [Problem(data, data, data, device)]
+    warm = bool(data.domains[0].protocol.get("judges_warm_users"))
     return [
-        Problem(data.direction(side), data.domains[1 - side], domain, device)
+        Problem(data.direction(side), data.domains[1 - side], domain, device, warm=warm)
         for side, domain in enumerate(data.domains)
     ]
 

@@ -97,4 +97,4 @@ def _search(judge: Judge, scorers: Scorers, sample: Graph) -> None:
 
     heard = _MIX | {"walk_weight": _MIX["walk_weight"][2:]}  # a silent walk cannot be focused
     chosen.update(climb(USUAL_SETTINGS, [heard, _FOCUS, _MIX], blended))
-    scorers.focused = focus(chosen["sharpness"], chosen["likeness"])
+    scorers.focused = focus.served(chosen["sharpness"], chosen["likeness"])

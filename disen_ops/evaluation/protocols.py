@@ -1,5 +1,6 @@
 """How a problem's rankings are judged."""
 
+import functools
 import statistics
 from collections.abc import Sequence
 from typing import Any
@@ -41,6 +42,7 @@ class Judge:
 
     def __init__(self, problem: Problem, seed: int, most_users: int = 0) -> None:
         self.problem, self.seed, self.most_users = problem, seed, most_users
+        self._held_out: dict[str, Graph] = {}
         self._rankings: dict[tuple[Any, ...], Ranking] = {}
         self._plain_rows: dict[str, Tensor] = {}  # by part, the held-out rows that have no twin
 
@@ -52,10 +54,15 @@ class Judge:
         return f"ndcg@{self.cutoffs[0]}" if is_small else self.headline
 
     def held_out(self, part: str) -> Graph:
-        held_out = self.problem.judged(part)
-        if not self.most_users:
-            return held_out
-        return of_users(held_out, some_users(self._all(), self.most_users, self.seed).degrees() > 0)
+        if part not in self._held_out:
+            held_out = self.problem.judged(part)
+            self._held_out[part] = of_users(held_out, self._sample) if self.most_users else held_out
+        return self._held_out[part]
+
+    @functools.cached_property
+    def _sample(self) -> Tensor:
+        """Whether each user is judged."""
+        return some_users(self._all(), self.most_users, self.seed).degrees() > 0
 
     def _all(self) -> Graph:
         return union(self.problem.judged("valid"), self.problem.judged("test"))

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _FILES_OF_1 = (
     "run.json",
     "data.json",

@@ -18,7 +18,7 @@ from disen_ops.graph.sparse import Sparse
 from disen_ops.models.embeddings import Embeddings
 from disen_ops.runs import migrations
 from disen_ops.runs.store import MANIFEST, Snapshot, Store, reading
-from disen_ops.runs.stored_data import StoredData
+from disen_ops.runs.stored_data import StoredData, packed, unpacked
 from disen_ops.scoring.scorers import Neighbours
 from disen_ops.training.run import Record
 
@@ -57,7 +57,7 @@ class RunFolder(Store):
             shutil.rmtree(self.successor.path, ignore_errors=True)
 
     def adopt_successor(self) -> None:
-        """Its files are copied, so that it stays whole until this run has them all."""
+        """Its files are not moved, so that it stays whole until this run has them all."""
         self.stage_copy(self.successor.snapshot())
         self.commit()
         (self.successor.path / MANIFEST).unlink()
@@ -104,10 +104,18 @@ class RunFolder(Store):
     def stage_tables(self, stem: str, tables: Sequence[Embeddings]) -> None:
         self.stage_tensors(f"{stem}.safetensors", _by_name(tables))
 
-    def stage_neighbours(self, neighbours: Sequence[Neighbours | None]) -> None:
-        if pairs := [pair for pair in neighbours if pair]:
-            blends = {f"{side}/blend_weight": blend.values for side, (_, blend) in enumerate(pairs)}
-            self.stage_tensors(_NEIGHBOURS, _by_name([walk for walk, _ in pairs]) | blends)
+    def stage_neighbours(self, neighbours: Sequence[Neighbours]) -> None:
+        tensors = {}
+        for side, (walk, blend) in enumerate(neighbours):
+            tensors[f"{side}/offsets"] = blend.offsets
+            tensors[f"{side}/cols"] = packed(blend.cols, blend.columns)
+            halved = blend.values.bfloat16()  # which earlier formats' weights do not fit
+            is_exact = halved.float().equal(blend.values)
+            tensors[f"{side}/blend_weight"] = halved if is_exact else blend.values
+            if walk:
+                tensors[f"{side}/weight"] = walk.values
+        if tensors:
+            self.stage_tensors(_NEIGHBOURS, tensors)
 
 
 def _by_name(sides: Sequence[object]) -> dict[str, Tensor]:
@@ -137,10 +145,11 @@ def read_tables(run: Snapshot, stem: str, device: torch.device) -> list[Embeddin
 def read_neighbours(run: Snapshot, data: Data) -> list[Neighbours]:
     found, sizes = [], [len(domain.item_ids) for domain in domains_of(data)]
     for side, tensors in enumerate(_by_side(run, _NEIGHBOURS)):
-        weights = [tensors.pop(name) for name in ("weight", "blend_weight")]
-        walk, blend = (Sparse(**tensors, weight=each, columns=sizes[side]) for each in weights)
+        pattern = tensors["offsets"], unpacked(tensors["cols"])
+        blend = Sparse(*pattern, tensors["blend_weight"].float(), sizes[side])
+        walk = Sparse(*pattern, tensors["weight"], sizes[side]) if "weight" in tensors else None
         found.append((walk, blend))
-        if not (walk.is_sound() and blend.is_sound()) or walk.rows != sizes[-1 - side]:
+        if not all(each.is_sound() for each in (walk, blend) if each) or blend.rows != sizes[~side]:
             raise RunError(f"{run.path / _NEIGHBOURS} does not fit the run's items")
     return found
 

@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from disen_ops.common.errors import Option, RunError
+from disen_ops.data.growing import pooled
 from disen_ops.data.problem import Data
 from disen_ops.models import Model
 from disen_ops.runs import migrations, run_folder, shards
@@ -46,9 +48,14 @@ def _read(kind: type[AnyRun], files: Snapshot, model: Any, device: torch.device)
         cause = f"{files.path} stopped before its first epoch ended"
         raise RunError(f"{cause}; continue it with ", Option("resume", True))
 
-    reader = functools.partial(_split_data, run_folder.read_data(files, "data"), description)
-    has_learned_more = "learned.json" in files.manifest
-    learned = run_folder.read_data(files, "learned").built() if has_learned_more else reader()
+    stored = run_folder.read_data(files, "data")
+    data: Data | Callable[[], Data] = functools.partial(_split_data, stored, description)
+    if "learned.json" in files.manifest:
+        learned = run_folder.read_data(files, "learned").built()
+    elif parts := _learned_parts(metrics):
+        learned = pooled(stored.built(), parts)
+    else:
+        learned = data = _split_data(stored, description)
     model_class = stored_class(description, model)
     source = run_folder.read_tables(files, "embeddings", device)
     neighbours = run_folder.read_neighbours(files, learned)
@@ -59,11 +66,15 @@ def _read(kind: type[AnyRun], files: Snapshot, model: Any, device: torch.device)
         device,
         neighbours,
     )
-    data = reader if has_learned_more else learned
     measured = run_folder.read_tables(files, "measured", device)
     run = kind(description, history, metrics, learned, scorers, state, data, model_class, measured)
     remember(run, files)
     return run
+
+
+def _learned_parts(metrics: dict[str, Any]) -> list[str]:
+    record = metrics.get("learned", {})
+    return [*record.get("before_test", ()), *record.get("after_test", ())]
 
 
 def _split_data(stored: StoredData, description: dict[str, Any]) -> Data:
@@ -118,6 +129,6 @@ def stage_result(run: Run, folder: RunFolder) -> None:
     folder.stage_neighbours(run.neighbours)
     if run.measured_tables:
         folder.stage_tables("measured", run.measured_tables)
-    if run.learned is not run.data_or_reader:
+    if run.metrics.get("learned", {}).get("updates"):  # else it follows from the data
         folder.stage_data("learned", run.learned)
     folder.stage_json("metrics.json", run.metrics)

@@ -164,7 +164,12 @@ class Store:
     def stage_copy(self, other: Snapshot) -> None:
         """The same, for all the files of another store."""
         for name, place in other.places.items():
-            self.stage(name, functools.partial(shutil.copyfile, place))
+            try:
+                self._incoming.mkdir(parents=True, exist_ok=True)
+                (self._incoming / name).hardlink_to(place)  # no file is ever changed in place
+                self.staged[name] = other.manifest[name]
+            except OSError:  # many mounts have no links
+                self.stage(name, functools.partial(shutil.copyfile, place))
 
     def commit(self) -> None:
         """Makes what has been staged the present state."""

@@ -19,6 +19,15 @@ _EVENT_COLUMNS = "users", "items", "times", "weights", "parts"
 _CLOCK = "now", "window", "is_by_date"
 
 
+def packed(ids: Tensor, count: int) -> Tensor:
+    """Ids below `count`, in 16 bits if they fit. Older safetensors have only the signed type."""
+    return ids.short() if count <= 2**16 else ids
+
+
+def unpacked(ids: Tensor) -> Tensor:
+    return ids.int().bitwise_and_(2**16 - 1) if ids.dtype == torch.int16 else ids
+
+
 @dataclasses.dataclass(frozen=True)
 class StoredData:
     """Data as a pair of files holds it, with no graph built."""
@@ -34,7 +43,7 @@ class StoredData:
         for side, domain in enumerate(domains_of(data)):
             for part, graph in zip(PARTS, map(domain.part, PARTS), strict=True):
                 tensors[f"{side}/{part}/degrees"] = graph.degrees()
-                tensors[f"{side}/{part}/items"] = graph.cols
+                tensors[f"{side}/{part}/items"] = packed(graph.cols, graph.shape[1])
                 if (graph.weight != 1).any():
                     tensors[f"{side}/{part}/weights"] = graph.weight
             fields = {name: getattr(domain, name) for name in ("name", "protocol", "mask_valid")}
@@ -60,7 +69,7 @@ class StoredData:
                     degrees, items = (tensors[f"{side}/{part}/{n}"] for n in ("degrees", "items"))
                     users = torch.repeat_interleave(degrees.int())
                     weights = tensors.get(f"{side}/{part}/weights")
-                    fields[part] = Graph.from_edges(users, items, shape, weights)
+                    fields[part] = Graph.from_edges(users, unpacked(items), shape, weights)
                 if "rejected" in fields:
                     pairs: Any = {n: tensors[f"{side}/rejected/{n}"] for n in ("users", "items")}
                     fields["rejected"] = Pairs(**fields["rejected"], **pairs)

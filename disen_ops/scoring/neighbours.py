@@ -171,3 +171,8 @@ class Focus:
                 weight *= (sharpness * self.logs).exp_()
             self._last = (sharpness, likeness), dataclasses.replace(self.neighbours, weight=weight)
         return self._last[1]
+
+    def served(self, sharpness: float, likeness: float) -> Sparse:
+        """The same, rounded to the 16 bits in which a run stores them."""
+        weight = self(sharpness, likeness).values.bfloat16().float()
+        return dataclasses.replace(self.neighbours, weight=weight)

@@ -20,8 +20,8 @@ from disen_ops.scoring.mixture import Mixture
 from disen_ops.scoring.neighbours import Focus, Walks, neighbour_count
 from disen_ops.scoring.walk import WalkConfig
 
-Neighbours = tuple[Sparse, Sparse]
-"""As the item walk weighs them, and as the blend does."""
+Neighbours = tuple[Sparse | None, Sparse]
+"""As the item walk weighs them, if that is at hand, and as the blend does."""
 PERSONAL = "model", "blend", "walk"
 _TIE_BREAK = 1e-12  # where no walk ends, popular items come first
 
@@ -49,8 +49,17 @@ class Scorers:
         self.chosen: MutableMapping[str, Any] = chosen
         self.table = ItemTable(tables.items)
         self._built: dict[str, Mixture] = {}
+        self._keeps_walk = bool(stored and stored[0])
         if stored:
-            self.neighbours, self.focused = (each.to(problem.device) for each in stored)
+            self.focused = stored[1].to(problem.device)
+        if stored and stored[0]:
+            self.neighbours = stored[0].to(problem.device)
+
+    @property
+    def stored(self) -> Neighbours:
+        """What a run keeps. A walk that is not served can find its weights again."""
+        keeps_walk = self._keeps_walk or self.chosen["serves"] == "walk"
+        return self.neighbours if keeps_walk else None, self.focused
 
     @property
     def has_walk(self) -> bool:
@@ -123,7 +132,7 @@ class Scorers:
 
     @functools.cached_property
     def focused(self) -> Sparse:
-        return self.focus()(self.chosen["sharpness"], self.chosen["likeness"])
+        return self.focus().served(self.chosen["sharpness"], self.chosen["likeness"])
 
     @property
     def sources(self) -> Tensor:

@@ -29,10 +29,10 @@ def _learn_held_out(run: Run, parts: list[str], steps: int, division: Division |
     for module in run.model.modules():  # two sets of graphs would be the job's peak
         if isinstance(module, GraphHolder):
             del module.graph
+    run.serve(run.learned, run.model, run.tables)  # which drops what the scorers have built
     data = growing.pooled(run.learned, parts)
     if division is None:
         return learn(run, data, steps)
-    run.serve(run.learned, run.model, run.tables)  # which drops what the scorers have built
     shares = division.share(run.learned), division.share(data)
     for whole in (run.data, run.learned, data):
         shelve(whole)

@@ -104,7 +104,7 @@ class Run:
 
     @property
     def neighbours(self) -> list[Neighbours]:
-        return [(each.neighbours, each.focused) for each in self.scorers if each.has_walk]
+        return [each.stored for each in self.scorers if each.has_walk]
 
     @property
     def data(self) -> Data:

@@ -96,6 +96,14 @@ class Trainer:
     def finished(self) -> bool:
         return self.is_stuck or len(self.history) >= self.config.epochs
 
+    @property
+    def _has_just_fallen(self) -> bool:
+        """Whether the rate's fall ended in the last epoch, as it does when a default run ends.
+
+        Adam starts anew there, so that such a run's checkpoint needs none of its state.
+        """
+        return 0 < len(self.history) == math.ceil(self.config.falling_steps / len(self.batches))
+
     def step(self, batch: tuple[Any, ...]) -> dict[str, Tensor]:
         return self._replay(self._step, batch) if self._replay else self._step(batch)
 
@@ -162,6 +170,8 @@ class Trainer:
                 self.history.append(record := {"epoch": epoch, "loss": loss, **valid, **figures})
                 if self.best_epoch == epoch:
                     self.best = {name: value.clone() for name, value in model.state_dict().items()}
+        if self._has_just_fallen:
+            self.optimizer.restart()
         record["seconds"] = time.perf_counter() - start
         return record
 
@@ -200,7 +210,8 @@ class Trainer:
         if self.averages or self.best_epoch < len(self.history):  # else the model is the best
             groups["best"] = self.best
         groups["average"] = {str(i): average for i, average in enumerate(self.averages)}
-        groups |= {f"adam{i}": s for i, s in self.optimizer.state.items()}
+        if not self._has_just_fallen:
+            groups |= {f"adam{i}": s for i, s in self.optimizer.state.items()}
         return flattened(groups)
 
     def names_in_state(self) -> dict[str, str]:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 import disen_ops
@@ -169,3 +170,13 @@ def test_without_the_native_library(tmp_path, content):
     result = python("-W", "always::RuntimeWarning", "-c", code, cwd=tmp_path)
     assert result.stdout == "None True\n"
     assert result.stderr.count("pip install -e .") == 1
+
+
+@pytest.mark.long
+def test_reading_loads_no_pandas_even_for_nanoseconds(tmp_path):
+    times = pd.to_datetime(1_700_000_000 * 10**9 + FILMS.index * 86_400_000_000_001)
+    FILMS.assign(time=times).to_parquet(file := tmp_path / "films.parquet")
+    arguments = "data", file, "--where", "time>2023-12-01"
+    result = python("-X", "importtime", "-m", "disen_ops", *arguments)
+    assert "filtered out" in result.stdout
+    assert "pandas.core" not in result.stderr

@@ -24,7 +24,7 @@ from disen_ops.report import page
 
 DATA = planted_split("film", tastes(30, 3, 0), 30, 200, 3)
 NEW = planted_split("film", tastes(35, 3, 1), 36, 40, 3)
-CHANGES = {"os.rename", "os.remove", "os.rmdir", "os.chmod"}
+CHANGES = {"os.rename", "os.remove", "os.rmdir", "os.chmod", "os.link"}
 V1 = Path(__file__).with_name("stored_runs") / "v1_dccf"
 
 

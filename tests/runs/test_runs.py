@@ -14,6 +14,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 
 import disen_ops
@@ -22,6 +23,7 @@ from disen_ops.common import limits, startup
 from disen_ops.common.errors import RunError
 from disen_ops.models import DCCFConfig
 from disen_ops.runs.job import Job
+from disen_ops.runs.stored_data import packed, unpacked
 from disen_ops.serving.results import Vectors
 from tests.processes import needs_fork, python, torchrun, workers_of
 from tests.runs.folders import files, fit, interrupt
@@ -325,3 +327,29 @@ def test_torchrun_s_restart_continues_the_run(run, tmp_path, monkeypatch):
     output = job.communicate(timeout=120)[0]
     assert (job.returncode, "epoch   1 " in output, "rank 0 stopped" in output) == (0, False, True)
     assert len(disen_ops.load(run).history) == 12
+
+
+@pytest.mark.parametrize("first", [1, 2, 3])
+def test_a_checkpoint_at_the_end_of_the_rate_s_fall_needs_no_moments(tmp_path, first):
+    fit(out=tmp_path, falling_steps=15, epochs=first)
+    keys = safetensors.torch.load_file(tmp_path / "checkpoint.safetensors")
+    assert any(key.startswith("adam") for key in keys) == (first != 2)
+    assert_same_bits(fit(out=tmp_path, resume=True, epochs=4), fit(falling_steps=15, epochs=4))
+
+
+def test_what_is_not_stored_is_found_again(tmp_path):
+    run = fit(out=tmp_path, compare=True)
+    stored = safetensors.torch.load_file(tmp_path / "neighbours.safetensors")
+    assert (stored["0/cols"].itemsize, stored["0/blend_weight"].itemsize) == (2, 2)
+    assert "0/weight" not in stored
+    assert "learned.json" not in files(tmp_path)
+    loaded = disen_ops.load(tmp_path)
+    assert loaded.learned.fingerprint() == run.learned.fingerprint() != run.data.fingerprint()
+    for using in ("walk", "blend"):
+        assert loaded.recommend(using=using) == run.recommend(using=using)
+
+
+@pytest.mark.parametrize("count", [2**15 + 1, 2**16, 2**16 + 1])
+def test_the_highest_id_survives_packing(count):
+    ids = torch.tensor([0, count - 1], dtype=torch.int32)
+    assert unpacked(packed(ids, count)).equal(ids)

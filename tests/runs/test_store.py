@@ -70,10 +70,11 @@ def refuse(monkeypatch, name, when):
     ("names", "when"),
     [
         (["chmod"], lambda path: True),
+        (["link"], lambda path: True),
         (["fsync"], lambda handle: stat.S_ISDIR(os.fstat(handle).st_mode)),
         (["rename", "replace"], lambda path: Path(path).is_dir()),
     ],
-    ids=["chmod", "fsync of a folder", "renaming a folder"],
+    ids=["chmod", "link", "fsync of a folder", "renaming a folder"],
 )
 def test_a_mount_may_refuse(tmp_path, monkeypatch, names, when):
     for name in names:

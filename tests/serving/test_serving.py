@@ -245,7 +245,7 @@ def test_an_unfinished_run_reports_but_is_not_updated(tmp_path):
 
 def test_neighbours_that_point_outside_the_catalogue_are_refused(run, tmp_path):
     broken = disen_ops.load(run.path)
-    broken.neighbours[0][0].cols[0] = 10**6
+    broken.neighbours[0][1].cols[0] = 10**6
     broken.save(tmp_path)
     with pytest.raises(RunError, match="does not fit the run's items"):
         disen_ops.load(tmp_path)
@@ -291,7 +291,7 @@ def test_the_commands(cli, run):
 
     RELEASE.rename(columns={"item": "x"}).to_csv("new.csv", index=False)
     out = cli("update", str(run.path), "new.csv", "--out", "run", "--read", "item_column=x")[1]
-    assert f"learned {len(RELEASE)} interactions, with 0 new users and 1 new items" in out
+    assert f"learned {len(RELEASE)} interactions, with 0 new users and 1 new item," in out
     Path("stock.txt").write_text("premiere\n@x\ntypo\n"), Path("gone.txt").write_text("@x\n")
     found, err = rows(
         "recommend", "run", "--user", FANS[1], "--items", "stock.txt", "--exclude", "gone.txt"

@@ -181,7 +181,7 @@ def check_that_a_run_is_one_process_s():
         assert run.metrics["blend"]["test"] == pytest.approx(one.metrics["blend"]["test"], rel=2e-2)
         assert_near(run.tables[0].users, one.tables[0].users, share=1e-2)
         assert_near(run.model.embeddings().users, run.tables[0].users)
-        assert torch.equal(run.neighbours[0][0].dense(), one.neighbours[0][0].dense())
+        assert torch.equal(run.scorers[0].neighbours.dense(), one.scorers[0].neighbours.dense())
 
 
 class Undeclared(LightGCN):
