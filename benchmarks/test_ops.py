@@ -1,7 +1,5 @@
 import pytest
 
-from disen_ops import native
-
 from . import workloads
 
 OPS = [
@@ -34,8 +32,6 @@ def test_op(race, workload):
 
 
 def test_bf16(race):
-    if not (native.bf16_dots and native.library.current_isa() == "avx512"):
-        pytest.skip("no quick bfloat16 dot instruction")
     race(workloads.info_nce_bf16())
 
 

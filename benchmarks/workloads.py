@@ -206,7 +206,7 @@ def info_nce_bf16(rows=8192, dim=32):
         "expert torch in bfloat16": expert.info_nce_bf16,
     }
     calls = {name: timed(f, inputs, temperature=0.2) for name, f in functions.items()}
-    return Workload(f"info_nce in bfloat16, B {rows}, D {dim}", calls, 1.5, tolerance=0.01)
+    return Workload(f"info_nce under autocast, B {rows}, D {dim}", calls, 1.5, tolerance=0.01)
 
 
 def info_nce_moments(rows=8192, dim=32):

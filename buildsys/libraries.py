@@ -29,7 +29,6 @@ ISAS = {"baseline": ["-DDISEN_LANES=4"]}
 if platform.machine() in ("x86_64", "AMD64"):
     ISAS["avx2"] = ["-DDISEN_LANES=8", "-mavx2", "-mfma"]
     ISAS["avx512"] = ["-DDISEN_LANES=16", "-mfma", "-mavx512f", "-mavx512vl", "-mavx512dq"]
-    ISAS["avx512"] += ["-mavx512bf16"]  # only one intrinsic uses it, behind a check of its own
 
 _stamps = runpy.run_path(str(Path(__file__).parents[1] / "disen_ops/common/stamps.py"))
 CPU_LIBRARY: str = _stamps["CPU_LIBRARY"]

@@ -49,9 +49,6 @@ class Library:
             raise ValueError(f"the instruction set must be one of {choices}, not {name!r}")
         self._c.disen_use_isa(names.index(name))
 
-    def has_fast_bf16(self) -> bool:
-        return bool(self._c.disen_has_fast_bf16())
-
     def load_cuda(self, path: str) -> None:
         get_stream = ctypes.CDLL("libtorch_cuda.so").aoti_torch_get_current_cuda_stream
         self._c.disen_use_cuda(ctypes.CDLL(path).disen_cuda_backend, get_stream)
@@ -120,7 +117,3 @@ if library is not None and torch.version.cuda and sys.platform == "linux":
 device_types = frozenset(_loaded)
 library_hash = hashlib.sha256(repr(_loaded).encode()).hexdigest()[:16] if _loaded else ""
 """Names the sources, compilers and flags of the loaded kernels. It is empty if there are none."""
-
-bf16_dots = library is not None and (
-    library.has_fast_bf16() or os.environ.get("DISEN_OPS_BF16") == "1"
-)

@@ -1,5 +1,6 @@
 import contextlib
 import os
+import platform
 import sys
 from pathlib import Path
 from unittest import mock
@@ -135,3 +136,10 @@ def pytest_collection_modifyitems(items):
         return params.get("threads", 1) > 1 and on_gpu
 
     items[:] = [item for item in items if not is_repeat(item)]
+
+
+def rounds_products():
+    """Whether the instruction set in use multiplies in 16-bit integers under autocast."""
+    if native.library.current_isa() == "avx512":
+        return torch.cpu._is_vnni_supported()
+    return platform.machine() in ("x86_64", "AMD64")

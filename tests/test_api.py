@@ -276,8 +276,7 @@ def test_moments_are_checked_against_the_exact_loss_each_epoch(monkeypatch):
 
 
 @pytest.mark.parametrize("data", [(FILMS,), (FILMS, BOOKS)], ids=["dccf", "disco"])
-def test_bf16_trains_close_to_float32(data, monkeypatch):
-    monkeypatch.setattr("disen_ops.native.bf16_dots", True)
+def test_bf16_trains_close_to_float32(data):
     settings = {"epochs": 1, "batch_size": 256, "batches_per_epoch": 4, "dim": 16}
     plain, cast = (disen_ops.fit(*data, **settings, precision=p) for p in ("fp32", "bf16"))
     assert cast.history[0]["loss"] == pytest.approx(plain.history[0]["loss"], rel=0.01)

@@ -55,16 +55,6 @@ const std::string& current_isa() { return isas()[chosen].name; }
 
 void use_isa(size_t index) { chosen = index; }
 
-// Intel's processors have the instruction too, but take longer over it than over two multiply-adds.
-bool has_fast_bf16() {
-#ifdef __x86_64__
-  return current_isa() == "avx512" && __builtin_cpu_supports("avx512bf16") &&
-         __builtin_cpu_is("amd");
-#else
-  return false;
-#endif
-}
-
 const Backend& cpu_backend() { return *isas()[chosen].backend; }
 
 const Backend& for_gathers(const Backend& backend, int64_t width) {

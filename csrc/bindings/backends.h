@@ -10,7 +10,6 @@ namespace disen {
 // The sets that are both built and supported by this processor, best first; then null.
 const char* isa_name(size_t index);
 const std::string& current_isa();
-bool has_fast_bf16();
 void use_isa(size_t index);
 const Backend& cpu_backend();
 // What to use in its place for gathering rows of `width` floats.

@@ -13,7 +13,6 @@ namespace disen {
 DISEN_EXPORT const char* disen_isa_name(int index) { return isa_name(index); }
 DISEN_EXPORT const char* disen_current_isa() { return current_isa().c_str(); }
 DISEN_EXPORT void disen_use_isa(int index) { use_isa(index); }
-DISEN_EXPORT int disen_has_fast_bf16() { return has_fast_bf16(); }
 DISEN_EXPORT void disen_add_isa(const char* name, const Backend* kernels) {
   add_isa(name, kernels);
 }

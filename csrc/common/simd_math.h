@@ -6,7 +6,7 @@
 namespace disen::DISEN_BACKEND {
 
 // 2^x for x from -127 to 127. Exactly 1 at 0, exactly 0 below -126.5, and NaN for NaN.
-// The coarse one errs by 1e-4, which is below bfloat16's rounding.
+// The coarse one errs by 1e-4, as 16-bit products do.
 template <bool kCoarse = false>
 DISEN_INLINE Vec exp2_in_range(Vec x) {
   constexpr float kRound = 12582912.0f + 127.0f;  // leaves round(x) + 127 in the low bits
@@ -45,7 +45,7 @@ DISEN_INLINE Vec log2(Vec x) {
 
 DISEN_INLINE Vec sqrt(Vec x) {
 #if DISEN_AVX512
-  return _mm512_sqrt_ps(x);
+  return _mm512_maskz_sqrt_ps(0xffff, x);  // GCC 12 warns about the plain one
 #elif DISEN_AVX2
   return _mm256_sqrt_ps(x);
 #else

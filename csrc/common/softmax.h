@@ -125,25 +125,32 @@ void exponentiate_panel(int64_t count, const float* scores, const float* top, fl
   for (int v = 0; v < V; ++v) store(total + v * kLanes, load(total + v * kLanes) + sum[v]);
 }
 
-// weights[j] = 2^(keys[j] . queries), added to total, for scores within kLargestBoundedScale.
-template <int kStride = kBlock, int V = kPanelVectors, class Shift = Unshifted>
-void bounded_panel(Keys keys, const float* queries, float* weights, float* total,
-                   Shift shift = {}) {
-  product<V>(keys.count, keys.width, keys.by_key(), {queries, kStride},
-             [&](int64_t key, int v, Vec score)
-                 DISEN_LAMBDA { store(weights + key * kStride + v * kLanes, score); });
-  Vec sum[V] = {};  // in a loop of its own, as a tile leaves no registers for the polynomial
-  for (int64_t key = 0; key < keys.count; ++key) {
+// Replaces scores within kLargestBoundedScale by 2^score, and adds those to total.
+template <int kStride, int V, bool kCoarse = false, class Shift>
+DISEN_INLINE void exponentiate_bounded(int64_t count, float* scores, float* total, Shift shift) {
+  Vec sum[V] = {};
+  for (int64_t key = 0; key < count; ++key) {
     DISEN_UNROLL
     for (int v = 0; v < V; ++v) {
-      float* at = weights + key * kStride + v * kLanes;
-      const Vec weight = exp2_in_range(shift.in_range(shift(key, v, load(at))));
+      float* at = scores + key * kStride + v * kLanes;
+      const Vec weight = exp2_in_range<kCoarse>(shift.in_range(shift(key, v, load(at))));
       store(at, weight);
       sum[v] += weight;
     }
   }
   DISEN_UNROLL
   for (int v = 0; v < V; ++v) store(total + v * kLanes, load(total + v * kLanes) + sum[v]);
+}
+
+// weights[j] = 2^(keys[j] . queries), added to total, for such scores. It takes two loops, as a
+// tile leaves no registers for the polynomial.
+template <int kStride = kBlock, int V = kPanelVectors, class Shift = Unshifted>
+void bounded_panel(Keys keys, const float* queries, float* weights, float* total,
+                   Shift shift = {}) {
+  product<V>(keys.count, keys.width, keys.by_key(), {queries, kStride},
+             [&](int64_t key, int v, Vec score)
+                 DISEN_LAMBDA { store(weights + key * kStride + v * kLanes, score); });
+  exponentiate_bounded<kStride, V>(keys.count, weights, total, shift);
 }
 
 // mix[column] = carry * mix[column] + sum over j of weights[j] * keys[j][column].

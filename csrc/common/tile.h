@@ -20,6 +20,7 @@ constexpr int kAccumulators = 10;  // a separate multiply needs temporaries
 constexpr int kPanelVectors = 3;
 constexpr int kPanel = kPanelVectors * kLanes;
 using Panel = Vec[kPanelVectors];
+constexpr int kWideVectors = kAccumulators == 24 ? 4 : 2;  // of a tile within a wide product
 
 // Element (row, k) is data[row * row_stride + k * depth_stride].
 struct Scalars {
@@ -37,6 +38,7 @@ struct Vectors {
 DISEN_INLINE int64_t spread_stride(int64_t width) { return width % 128 ? width : width + 16; }
 
 struct MultiplyAdd {
+  using Sum = Vec;
   DISEN_INLINE Vec operator()(Vec sum, Vec a, Vec b) const { return sum + a * b; }
 };
 
@@ -44,7 +46,7 @@ template <int V, int R, class Step, class Epilogue>
 DISEN_INLINE void product_from(int64_t row, int64_t rows, int64_t depth, Scalars a, Vectors b,
                                Epilogue& epilogue) {
   for (; row + R <= rows; row += R) {
-    Vec sums[R][V] = {};
+    typename Step::Sum sums[R][V] = {};
     const float* left = a.data + row * a.row_stride;
     const float* right = b.data;
 #pragma GCC unroll 2
@@ -76,26 +78,29 @@ DISEN_INLINE void product(int64_t rows, int64_t depth, Scalars a, Vectors b, Epi
 }
 
 // The same over `columns` columns of b, a multiple of kLanes: epilogue(row, column, sum).
-template <class Step = MultiplyAdd, int V = kAccumulators == 24 ? 4 : 2, class Epilogue>
+template <class Step = MultiplyAdd, int V = kWideVectors, class Epilogue>
 DISEN_INLINE void wide_product(int64_t rows, int64_t columns, int64_t depth, Scalars a, Vectors b,
                                Epilogue epilogue, int64_t column = 0) {
   for (; column + V * kLanes <= columns; column += V * kLanes) {
     product<V, Step>(rows, depth, a, {b.data + column, b.stride},
-                     [&](int64_t row, int v, Vec sum)
+                     [&](int64_t row, int v, auto sum)
                          DISEN_LAMBDA { epilogue(row, column + v * kLanes, sum); });
   }
   if constexpr (V > 1) wide_product<Step, V / 2>(rows, columns, depth, a, b, epilogue, column);
 }
 
+// An epilogue that adds a product to out [rows, stride].
+DISEN_INLINE auto adding_to(float* out, int64_t stride) {
+  return [=](int64_t row, int64_t column, Vec sum) DISEN_LAMBDA {
+    float* to = out + row * stride + column;
+    store(to, load(to) + sum);
+  };
+}
+
 // out [rows, columns] += a @ b
-template <class Step = MultiplyAdd>
 DISEN_INLINE void add_product(int64_t rows, int64_t columns, int64_t depth, Scalars a, Vectors b,
                               float* out) {
-  wide_product<Step>(rows, columns, depth, a, b,
-                     [=](int64_t row, int64_t column, Vec sum) DISEN_LAMBDA {
-                       float* to = out + row * columns + column;
-                       store(to, load(to) + sum);
-                     });
+  wide_product(rows, columns, depth, a, b, adding_to(out, columns));
 }
 
 // to[column * to_stride + row] = from[row * from_stride + column]

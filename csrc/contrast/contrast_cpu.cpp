@@ -42,7 +42,7 @@ void push_keys(Keys keys, const Push& push, float scale, const Normaliser& norm,
 
 namespace {
 
-// `pairs` is each head's negatives in bfloat16, or null for float32 products.
+// `pairs` is each head's negatives in 16 bits, or null for float32 products.
 void contrast(Context& context, const ContrastArgs& args, const HeadKeys& negatives, float* pairs,
               Offsets offsets) {
   const int64_t width = args.width, padded = round_up(width, kLanes), stride = args.heads * width;
@@ -64,13 +64,13 @@ void contrast(Context& context, const ContrastArgs& args, const HeadKeys& negati
     if (kept) clear(grad_negative[worker], kept * padded);
     for_blocks(first_panel, last_panel, args.rows, [&](int64_t head, int64_t first, int64_t count) {
       const Keys keys = negatives[head];
-      const PairedKeys paired(
-          keys, pairs ? pairs + head * PairedKeys::floats(keys.count, width) : queries);
+      const RoundedKeys rounded(
+          keys, pairs ? pairs + head * RoundedKeys::floats(keys.count, width) : queries);
       const int64_t start = first * stride + head * width;
       to_lanes(args.anchor + start, stride, count, width, queries, kBlock);
       if (args.exclude) work.offsets.own = first;
       const Normaliser norm =
-          pairs ? paired.sweep(scale, work) : sweep(keys, count, scale, args.units, work);
+          pairs ? rounded.sweep(scale, work) : sweep(keys, count, scale, args.units, work);
       if (work.mean) transpose(mean, kBlock, width, count, args.grad_anchor + start, stride);
       float pull[kBlock];
       for (int64_t i = 0; i < count; ++i) {
@@ -86,7 +86,7 @@ void contrast(Context& context, const ContrastArgs& args, const HeadKeys& negati
       }
       if (!kept) return;
       const Push push{args.anchor + start, count, pull, queries, grad_negative[worker]};
-      pairs ? paired.push(push, norm, work) : push_keys(keys, push, scale, norm, work);
+      pairs ? rounded.push(push, norm, work) : push_keys(keys, push, scale, norm, work);
     });
   });
 
@@ -103,15 +103,15 @@ void contrast(Context& context, const ContrastArgs& args, const HeadKeys& negati
 
 void contrast(Context& context, const ContrastArgs& args, Offsets offsets = {}) {
   const HeadKeys negatives(context, args.negative, args.negatives, args.heads, args.width);
-  if (!PairedKeys::suits(args.bf16 && args.units, args.inverse_temperature)) {
+  if (!RoundedKeys::suits(args.bf16 && args.units, args.inverse_temperature)) {
     return contrast(context, args, negatives, nullptr, offsets);
   }
-  const int64_t size = PairedKeys::floats(args.negatives, args.width);
+  const int64_t size = RoundedKeys::floats(args.negatives, args.width);
   const int64_t chunks = ceil_div(args.negatives, kKeyChunk);
   float* pairs = scratch<float>(context, args.heads * size);
   for_rows(context, args.heads * chunks, kKeyChunk * args.width, [&](int64_t task) {
-    PairedKeys(negatives[task / chunks], pairs + task / chunks * size)
-        .pair(task % chunks * kKeyChunk);
+    RoundedKeys(negatives[task / chunks], pairs + task / chunks * size)
+        .round(task % chunks * kKeyChunk);
   });
   contrast(context, args, negatives, pairs, offsets);
 }

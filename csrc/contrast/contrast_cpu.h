@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/softmax.h"
-#include "contrast/contrast_bf16.h"
+#include "contrast/rounded_keys_cpu.h"
 
 namespace disen::DISEN_BACKEND {
 

@@ -2,8 +2,8 @@
 // their messages are in cache, as [x + m, x * m] @ [w1; w2] with the intents side by side.
 //
 // Arithmetic sets the speed: one product forward and two backward, of 2 width x outputs a row.
+#include "common/rounded.h"
 #include "common/subgraph.h"
-#include "common/tile.h"
 #include "intent_aggregate/intent_aggregate.h"
 #include "propagate/propagate_cpu.h"
 
@@ -11,33 +11,11 @@ namespace disen::DISEN_BACKEND {
 namespace {
 
 constexpr int64_t kRows = 96;  // a block: whole tiles on every instruction set
-constexpr int64_t kSlab = (kAccumulators == 24 ? 4 : 2) * kLanes;  // wide_product's tile width
-
-// A matrix stored in slabs of columns, so that a tile product reads one contiguous stretch.
-struct Slabs {
-  float* data;
-  int64_t depth, columns;  // columns is a multiple of kLanes
-
-  static int64_t size(int64_t depth, int64_t columns) { return depth * round_up(columns, kSlab); }
-  float* at(int64_t row, int64_t column) const {
-    return data + (column / kSlab * depth + row) * kSlab + column % kSlab;
-  }
-};
-
-// epilogue(row, column, vector) over a [rows, depth] @ b.
-template <class Epilogue>
-DISEN_INLINE void slab_product(int64_t rows, int64_t depth, Scalars a, Slabs b, Epilogue epilogue) {
-  for (int64_t slab = 0; slab < b.columns; slab += kSlab) {
-    wide_product(rows, smaller(kSlab, b.columns - slab), depth, a, {b.at(0, slab), kSlab},
-                 [&](int64_t row, int64_t column, Vec sum)
-                     DISEN_LAMBDA { epilogue(row, slab + column, sum); });
-  }
-}
 
 // The layer's sizes. Inputs are x + m, then x * m, each padded to whole vectors.
 struct Shape {
   int64_t width, half, inputs, outputs, padded_outputs;
-  int64_t stride;  // of a block of inputs; no power of two, which would crowd a few cache sets
+  int64_t stride, output_stride;  // of a block's rows
 
   explicit Shape(const AggregateLayer& layer)
       : width(layer.width),
@@ -45,7 +23,8 @@ struct Shape {
         inputs(2 * half),
         outputs(layer.heads * layer.head_width),
         padded_outputs(round_up(outputs, kLanes)),
-        stride(inputs + 16) {}
+        stride(spread_stride(inputs)),
+        output_stride(spread_stride(padded_outputs)) {}
 };
 
 // body(input, output, which weight, index in it) for every entry of w1 and w2.
@@ -63,19 +42,40 @@ void for_weights(const AggregateLayer& layer, Body body) {
   }
 }
 
-// [w1; w2] as [inputs, outputs], or its transpose.
-Slabs pack_weights(Context& context, const AggregateLayer& layer, bool transposed) {
-  const Shape shape(layer);
-  const int64_t depth = transposed ? shape.outputs : shape.inputs;
-  const int64_t columns = transposed ? shape.inputs : shape.padded_outputs;
-  const Slabs packed{scratch<float>(context, Slabs::size(depth, columns)), depth, columns};
-  clear(packed.data, Slabs::size(depth, columns));
-  for_weights(layer, [&](uint64_t input, uint64_t output, int which, int64_t index) {
-    *(transposed ? packed.at(output, input) : packed.at(input, output)) =
-        (which ? layer.w2 : layer.w1)[index];
-  });
-  return packed;
-}
+// [w1; w2] as [inputs, outputs], or its transpose: in float32, or rounded.
+class Weights {
+ public:
+  Weights(Context& context, const AggregateLayer& layer, bool transposed, bool rounds)
+      : depth_(transposed ? Shape(layer).outputs : Shape(layer).inputs),
+        columns_(transposed ? Shape(layer).inputs : Shape(layer).padded_outputs),
+        stride_(spread_stride(columns_)),
+        data_(scratch<float>(context, (depth_ + 1) * stride_)),
+        rounds_(rounds) {
+    clear(data_, depth_ * stride_);
+    for_weights(layer, [&](int64_t input, int64_t output, int which, int64_t index) {
+      data_[transposed ? output * stride_ + input : input * stride_ + output] =
+          (which ? layer.w2 : layer.w1)[index];
+    });
+    if (rounds) rounded().fill(data_, stride_);
+  }
+
+  // epilogue(row, column, vector) over block [count, stride] @ these. `spare` is as large as a
+  // block.
+  template <class Epilogue>
+  DISEN_INLINE void multiply(const float* block, int64_t stride, int64_t count, float* spare,
+                             Epilogue epilogue) const {
+    if (!rounds_)
+      return wide_product(count, columns_, depth_, {block, stride, 1}, {data_, stride_}, epilogue);
+    rounded_product(RoundedRows(spare, count, depth_).fill(block, stride), rounded(), epilogue);
+  }
+
+ private:
+  RoundedColumns rounded() const { return {data_, depth_, columns_}; }
+
+  const int64_t depth_, columns_, stride_;
+  float* const data_;
+  const bool rounds_;
+};
 
 void form_inputs(const Shape& shape, Selection rows, const float* x, const float* message,
                  int64_t first, int64_t count, float* inputs) {
@@ -99,12 +99,12 @@ void activate(const float* linear, int64_t outputs, float slope, float* out, uin
 }
 
 void activate_backward(const float* grad, int64_t outputs, float slope, const uint32_t* positive,
-                       Slabs to, int64_t row) {
+                       float* to) {
   Bits lane_bits;
   for (int lane = 0; lane < kLanes; ++lane) lane_bits[lane] = 1u << lane;
   for_vectors(outputs, [&](int64_t at, auto part) {
     const Vec value = part.load(grad + at);
-    store(to.at(row, at), (lane_bits & positive[at / 32] >> at % 32) != 0 ? value : value * slope);
+    store(to + at, (lane_bits & positive[at / 32] >> at % 32) != 0 ? value : value * slope);
   });
 }
 
@@ -114,52 +114,55 @@ float* dense_backward(Context& context, const IntentAggregateBackwardArgs& args,
   const int64_t rows = args.rows.count, width = shape.width, outputs = shape.outputs;
   const int64_t sums_size = shape.inputs * shape.padded_outputs;
   const int workers = workers_for(context, ceil_div(rows, 24), 2.0 * rows * sums_size);
-  const Slabs weights = pack_weights(context, args.layer, true);
+  const bool rounds = args.bf16 && DotPairs::is_quick();
+  const Weights weights(context, args.layer, true, rounds);
   const PerWorker<> sums(context, workers, sums_size);
-  const PerWorker<> buffers(
-      context, workers,
-      kRows * (shape.stride + shape.padded_outputs) + Slabs::size(kRows, outputs));
+  const PerWorker<> buffers(context, workers, kRows * (shape.stride + 2 * shape.output_stride));
   float* grad_message = scratch<float>(context, rows * width);
 
   for_shares(context, workers, rows, [&](int64_t begin, int64_t end, int worker) {
-    float *inputs = buffers[worker], *grad_rows = inputs + kRows * shape.stride,
-          *sum = sums[worker];
     const int64_t stride = shape.stride, padded = shape.padded_outputs;
-    const Slabs grad_slabs{grad_rows + kRows * padded, kRows, padded};
+    float *inputs = buffers[worker], *grads = inputs + kRows * stride;
+    float *spare = grads + kRows * shape.output_stride, *sum = sums[worker];
     clear(sum, sums_size);
     for (int64_t first = begin; first < end; first += kRows) {
       const int64_t count = smaller(kRows, end - first);
       form_inputs(shape, args.rows, args.x, args.message, first, count, inputs);
       for (int64_t i = 0; i < count; ++i) {
         activate_backward(args.grad + (first + i) * outputs, outputs, args.layer.negative_slope,
-                          args.positive + (first + i) * sign_words(outputs), grad_slabs, i);
-        for (int64_t at = 0; at < padded; at += kLanes) {
-          store(grad_rows + i * padded + at, load(grad_slabs.at(i, at)));
-        }
+                          args.positive + (first + i) * sign_words(outputs),
+                          grads + i * shape.output_stride);
       }
       // The products wait on no memory, so they fetch: this block's results, and the next block.
+      auto add_to_sum = [=](int64_t input, int64_t output, Vec value) DISEN_LAMBDA {
+        const int64_t at = input * padded + output;
+        if (at < count * width) {
+          __builtin_prefetch(grad_message + first * width + at, 1, 2);
+          __builtin_prefetch(grad_own + first * width + at, 1, 2);
+        }
+        store(sum + at, load(sum + at) + value);
+      };
+      if (rounds) {
+        rounded_product(RoundedColumns(inputs, count, shape.inputs).fill(inputs, stride),
+                        RoundedColumns(spare, count, padded).fill(grads, shape.output_stride),
+                        add_to_sum);
+      } else {
+        wide_product(shape.inputs, padded, count, {inputs, 1, stride}, {grads, shape.output_stride},
+                     add_to_sum);
+      }
       const int64_t next = smaller(first + kRows, end - 1);
       const float* next_x = args.rows.ids ? args.message : args.x;
-      slab_product(shape.inputs, count, {inputs, 1, stride}, grad_slabs,
-                   [=](int64_t input, int64_t output, Vec value) DISEN_LAMBDA {
-                     const int64_t at = input * padded + output;
-                     if (at < count * width) {
-                       __builtin_prefetch(grad_message + first * width + at, 1, 2);
-                       __builtin_prefetch(grad_own + first * width + at, 1, 2);
-                     }
-                     float* to = sum + input * padded + output;
-                     store(to, load(to) + value);
-                   });
-      slab_product(count, outputs, {grad_rows, padded, 1}, weights,
-                   [=, &args](int64_t i, int64_t input, Vec value) DISEN_LAMBDA {
-                     store(inputs + i * stride + input, value);
-                     if (input < shape.half) {
-                       __builtin_prefetch(args.message + (next + i) * width + input, 0, 2);
-                       __builtin_prefetch(args.grad + (next + i) * outputs + input, 0, 2);
-                     } else {
-                       __builtin_prefetch(next_x + (next + i) * width + input - shape.half, 0, 2);
-                     }
-                   });
+      weights.multiply(grads, shape.output_stride, count, spare,
+                       [=, &args](int64_t i, int64_t input, Vec value) DISEN_LAMBDA {
+                         store(inputs + i * stride + input, value);
+                         if (input < shape.half) {
+                           __builtin_prefetch(args.message + (next + i) * width + input, 0, 2);
+                           __builtin_prefetch(args.grad + (next + i) * outputs + input, 0, 2);
+                         } else {
+                           __builtin_prefetch(next_x + (next + i) * width + input - shape.half, 0,
+                                              2);
+                         }
+                       });
       for (int64_t row = first; row < first + count; ++row) {
         const float *own = args.x + row_at(args.rows, row) * width, *m = args.message + row * width;
         const float* grad_inputs = inputs + (row - first) * stride;
@@ -187,17 +190,18 @@ void run(Context& context, const IntentAggregateArgs& args) {
   const int64_t outputs = shape.outputs, padded = shape.padded_outputs;
   const Subgraph part = select_rows(context, args.graph, args.rows);
   const float* weight = edge_values(context, part, args.weight);
-  const Slabs weights = pack_weights(context, args.layer, false);
+  const Weights weights(context, args.layer, false, args.bf16 && DotPairs::is_quick());
   const auto tasks = RowTasks::gathering(context, part.csr, shape.width, shape.inputs * outputs);
-  const PerWorker<> buffers(context, tasks.workers(), kRows * (shape.stride + padded));
+  const PerWorker<> buffers(context, tasks.workers(), kRows * (2 * shape.stride + padded));
   auto dense = [&](int64_t begin, int64_t end, int worker) {
-    float *inputs = buffers[worker], *linear = inputs + kRows * shape.stride;
+    float *inputs = buffers[worker], *spare = inputs + kRows * shape.stride,
+          *linear = spare + kRows * shape.stride;
     for (int64_t first = begin; first < end; first += kRows) {
       const int64_t count = smaller(kRows, end - first);
       form_inputs(shape, args.rows, args.x, args.message, first, count, inputs);
-      slab_product(count, shape.inputs, {inputs, shape.stride, 1}, weights,
-                   [=](int64_t i, int64_t output, Vec value)
-                       DISEN_LAMBDA { store(linear + i * padded + output, value); });
+      weights.multiply(inputs, shape.stride, count, spare,
+                       [=](int64_t i, int64_t output, Vec value)
+                           DISEN_LAMBDA { store(linear + i * padded + output, value); });
       for (int64_t row = first; row < first + count; ++row) {
         activate(linear + (row - first) * padded, outputs, args.layer.negative_slope,
                  args.out + row * outputs, args.positive + row * sign_words(outputs));

@@ -60,7 +60,7 @@ class Neighbours {
     for_rows(context_, graph_.rows * width_ / (2 * kLanes), 2 * kLanes,
              [=, to = halves_](int64_t pair) {
                const float* low = table + 2 * pair * kLanes;
-               pair_up(low, low + kLanes, kLanes, kLanes, to + pair * kLanes);
+               store(to + pair * kLanes, pack_halves(load(low), load(low + kLanes)));
              });
     if constexpr (kStrip > 64) {
       if (width_ == 64) return body(EdgeWalk<4, true, true>(graph_, width_), halves_);

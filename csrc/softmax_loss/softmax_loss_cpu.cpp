@@ -82,8 +82,8 @@ class Worker {
     for (int64_t key = 0; args_.bias && key < keys_.count; ++key) {
       bias_[key] = (bias_[key] - top_bias_) / args_.inverse_temperature;
     }
-    for (int64_t first = 0; paired_ && first < keys_.count; first += kKeyChunk) {
-      PairedKeys(keys_, pairs_).pair(first);
+    for (int64_t first = 0; is_rounded_ && first < keys_.count; first += kKeyChunk) {
+      RoundedKeys(keys_, pairs_).round(first);
     }
     if (args_.grad_items) clear(pushed_, keys_.count * padded_), clear(mass_, keys_.count);
   }
@@ -112,10 +112,10 @@ class Worker {
     const bool learns = args_.grad_users;
     const Sweep work{queries_, learns ? mean_ : nullptr, weights_, learns ? tops_ : nullptr,
                      Offsets{args_.bias ? bias_ : nullptr}};
-    const PairedKeys paired(keys_, pairs_);
+    const RoundedKeys rounded(keys_, pairs_);
     const float scale = inverse_temperature * kLog2E;
     const Normaliser norm =
-        paired_ ? paired.sweep(scale, work) : sweep(keys_, count, scale, true, work);
+        is_rounded_ ? rounded.sweep(scale, work) : sweep(keys_, count, scale, true, work);
     float *expected = queries_, *positives = mean_;
     if (learns) transpose(mean_, kBlock, width_, count, expected, width_);
     mean_positives(ids, count, positives, positive_bias);
@@ -137,7 +137,7 @@ class Worker {
     }
     if (!learns) return;
     const Push push{units_, count, pull, queries_, pushed_, args_.grad_bias ? mass_ : nullptr};
-    paired_ ? paired.push(push, norm, work) : push_keys(keys_, push, scale, norm, work);
+    is_rounded_ ? rounded.push(push, norm, work) : push_keys(keys_, push, scale, norm, work);
   }
 
   // Writes what this worker has pushed on a group's items, or adds it to another worker's.
@@ -159,7 +159,7 @@ class Worker {
       : args_(args),
         width_(args.width),
         padded_(round_up(width_, kLanes)),
-        paired_(PairedKeys::suits(args.bf16, args.inverse_temperature)) {}
+        is_rounded_(RoundedKeys::suits(args.bf16, args.inverse_temperature)) {}
 
   int64_t lay_out(float* memory) {
     const int64_t keys = size(0), kept = args_.grad_items ? keys : 0;
@@ -170,7 +170,7 @@ class Worker {
       return start;
     };
     packed_ = take(keys * spread_stride(width_)), bias_ = take(keys);
-    pairs_ = take(paired_ ? PairedKeys::floats(keys, width_) : 0);
+    pairs_ = take(is_rounded_ ? RoundedKeys::floats(keys, width_) : 0);
     pushed_ = take(kept * padded_), mass_ = take(kept);
     units_ = take(kBlock * width_), queries_ = take(kBlock * spread_stride(padded_));
     mean_ = take(kBlock * padded_), tops_ = take(ceil_div(kept, kKeyChunk) * kBlock);
@@ -218,7 +218,7 @@ class Worker {
   const SoftmaxLossArgs& args_;
   const Tables* tables_;
   const int64_t width_, padded_;
-  const bool paired_;
+  const bool is_rounded_;
   int64_t group_;
   Keys keys_;
   float top_bias_;

@@ -6,17 +6,17 @@
 // pass it. A chunk of items shares its step and its norms, which leaves one comparison a score.
 #pragma once
 
-#include "common/simd_math.h"
-#include "common/tile.h"
+#include "common/rounded.h"
 
 namespace disen::DISEN_BACKEND {
 
-// A tile's step on integers that share a float's place, as in bf16.h.
+// A tile's step on integers that share a float's place, as in rounded.h.
 struct DotIntegers {
+  using Sum = Ints;
 #if DISEN_AVX512
   static constexpr int kPacked = 4, kBias = 128;  // the items' bytes are unsigned
   static bool runs_here() { return __builtin_cpu_supports("avx512vnni"); }
-  DISEN_INLINE Vec operator()(Vec sum, Vec item, Vec query) const {
+  DISEN_INLINE Ints operator()(Ints sum, Vec item, Vec query) const {
     asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(item), "v"(query));  // needs no compiler flag
     return sum;
   }
@@ -29,12 +29,8 @@ struct DotIntegers {
 #elif DISEN_AVX2
   static constexpr int kPacked = 2, kBias = 0;
   static bool runs_here() { return true; }
-  DISEN_INLINE Vec operator()(Vec sum, Vec item, Vec query) const {
-    Vec pairs;  // with intrinsics, GCC keeps each sum twice, as floats and as integers
-    asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
-        : "+x"(sum), "=&x"(pairs)
-        : "x"(item), "x"(query));
-    return sum;
+  DISEN_INLINE Ints operator()(Ints sum, Vec item, Vec query) const {
+    return DotPairs{}(sum, item, query);
   }
   DISEN_INLINE static void store(void* to, Ints value) {
     const __m128i low = _mm256_castsi256_si128((__m256i)value);

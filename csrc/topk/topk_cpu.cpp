@@ -178,8 +178,8 @@ class ScreenedBlock {
         bounds[v] = queries_.bound(at, load(block.bar + at), rounding);
       }
       char* bytes = reinterpret_cast<char*>(passed) + lane / 8;
-      auto compare = [&](int64_t item, int v, Vec score) DISEN_LAMBDA {
-        const uint32_t bits = DotIntegers::above((Ints)score, bounds[v]);
+      auto compare = [&](int64_t item, int v, Ints score) DISEN_LAMBDA {
+        const uint32_t bits = DotIntegers::above(score, bounds[v]);
         __builtin_memcpy(bytes + 8 * item + v * kLanes / 8, &bits, kLanes / 8);
       };
       product_from<kVectors, kRows, DotIntegers>(

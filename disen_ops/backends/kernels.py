@@ -30,12 +30,11 @@ def register(op: Op) -> Op:
 
 
 def reduces_precision(like: Tensor) -> bool:
-    """Whether a kernel may multiply in 16 bits: under autocast, where that is quicker."""
+    """Whether a kernel may work in 16 bits: under autocast, which on a CPU must be to bfloat16."""
     if like.is_cuda:
         return torch.is_autocast_enabled("cuda")
     return (
-        native.bf16_dots
-        and like.is_cpu
+        like.is_cpu
         and torch.is_autocast_enabled("cpu")
         and torch.get_autocast_dtype("cpu") == torch.bfloat16
     )

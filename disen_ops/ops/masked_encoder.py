@@ -93,7 +93,7 @@ def _fused(
     ids = _check.rows(rows, tables[0])
     ids = graph.offsets[:0] if ids is None else ids
     both = torch.stack(list(prototypes)) if prototypes else None
-    bf16 = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
+    bf16 = kernels.reduces_precision(tables[0])
     is_share = isinstance(graph, Share)
     settings = layers, local_mask, intent_mask, bf16, is_share, registry.wants_grad(*tables, both)
     computed = _asked_anywhere(graph, ids) if is_share and rows is not None else ids

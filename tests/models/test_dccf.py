@@ -55,7 +55,8 @@ def test_compiles_whole():
 
 
 def test_under_autocast_and_checkpointing(monkeypatch):
-    monkeypatch.setattr("disen_ops.native.bf16_dots", False)  # those have their own tests
+    # 16-bit products have their own tests.
+    monkeypatch.setattr("disen_ops.backends.kernels.reduces_precision", lambda _: False)
     model = loaded(DCCF(GRAPH, DCCFConfig.paper()))
     checkpointed = functools.partial(torch.utils.checkpoint.checkpoint, model, use_reentrant=False)
     assert_golden(model, torch.autocast("cpu", torch.bfloat16)(checkpointed))

@@ -100,10 +100,10 @@ def test_half_types_sum_in_float32(op, arguments, backend, dtype):
 
 
 @pytest.mark.parametrize("module", [disen_ops, reference])
-def test_without_bf16_dots_autocast_changes_only_a_loss_s_dtype(
+def test_but_for_16_bit_products_autocast_changes_only_a_loss_s_dtype(
     op, arguments, backend, module, monkeypatch
 ):
-    monkeypatch.setattr("disen_ops.native.bf16_dots", False)
+    monkeypatch.setattr("disen_ops.backends.kernels.reduces_precision", lambda _: False)
     function = getattr(module, op)
     expected = first(function(**arguments))
     with torch.autocast("cpu", dtype=torch.bfloat16):

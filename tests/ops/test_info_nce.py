@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from disen_ops import backends, info_nce, intra_domain_loss, native, reference
 from disen_ops.backends.selfcheck import converted, outcome
-from tests.conftest import on_backend
+from tests.conftest import on_backend, rounds_products
 from tests.parity import assert_parity, batches, seeds, variable, widths
 
 reductions = st.sampled_from(["mean", "sum", "none"])
@@ -120,13 +120,6 @@ def test_zero_vector_gets_no_gradient(device):
     assert not found["positive"][4].any()
 
 
-@pytest.fixture
-def bf16(monkeypatch):
-    monkeypatch.setattr(native, "bf16_dots", True)
-    isa = native.library.current_isa
-    return lambda: isa() != "avx512" or torch.cpu._is_avx512_bf16_supported()
-
-
 def under_autocast(op):
     return torch.autocast("cpu", torch.bfloat16)(op)
 
@@ -142,14 +135,14 @@ def assert_bf16_parity(op, **arguments):
 
 
 @given(seeds, batches, batches, widths, st.sampled_from([1.0, 0.2, 0.05]), reductions)
-def test_bf16_parity(device, bf16, seed, rows, others, width, temperature, reduction):
+def test_bf16_parity(device, seed, rows, others, width, temperature, reduction):
     torch.manual_seed(seed)
     views = {"anchor": variable(rows, width + 2), "positive": variable(rows, width + 2)}
     views["negatives"] = variable(others + 4, width + 2)
     assert_bf16_parity(info_nce, **views, temperature=temperature, reduction=reduction)
 
 
-def test_bf16_on_many_rows_and_intents(device, bf16, threads):
+def test_bf16_on_many_rows_and_intents(device, threads):
     assert_bf16_parity(
         info_nce, anchor=variable(701, 33), positive=variable(701, 33), temperature=1
     )
@@ -166,11 +159,11 @@ def test_bf16_on_many_rows_and_intents(device, bf16, threads):
     )
 
 
-def test_bf16_needs_autocast_and_a_mild_temperature(device, bf16):
+def test_bf16_needs_autocast_and_a_mild_temperature(device):
     if device == "cuda" or backends.choices("cpu")["info_nce"] != "native":
         pytest.skip("only the kernels that take CPU tensors follow the CPU's autocast")
     views = torch.randn(2, 100, 32)
-    for temperature, is_rounded in ((0.2, bf16()), (0.01, False)):
+    for temperature, is_rounded in ((0.2, rounds_products()), (0.01, False)):
         settings = {"temperature": temperature, "reduction": "none"}
         plain, cast = info_nce(*views, **settings), under_autocast(info_nce)(*views, **settings)
         assert torch.equal(plain, cast) != is_rounded
@@ -178,7 +171,7 @@ def test_bf16_needs_autocast_and_a_mild_temperature(device, bf16):
 
 
 @pytest.mark.parametrize("view", [0, 1])
-def test_bf16_keeps_a_nan(device, bf16, view):
+def test_bf16_keeps_a_nan(device, view):
     views = torch.randn(2, 60, 8)
     views.view(torch.int32)[view, 7, 3] = 2**31 - 1  # rounding this NaN up would give -0
     losses = under_autocast(info_nce)(*views, temperature=0.2, reduction="none")
@@ -280,3 +273,19 @@ def test_repeats_under_autocast(exclude):
     found = outcome(torch.autocast("cpu", torch.bfloat16)(info_nce), arguments)
     for name, true in expected.items():
         assert (found[name] - true).norm() < 0.01 * true.norm(), name
+
+
+@pytest.mark.parametrize("isa", native.library.available_isas())
+@pytest.mark.parametrize("temperature", [1.0, 0.2, 0.05])
+def test_a_cpu_s_integers_err_less_than_bfloat16(isa, temperature):
+    """Equal rows of equal values fill the integers' range."""
+    anchor, positive = torch.randn(2, 301, 48)
+    anchor[:100], positive[:130] = 1, 1
+    anchor[-1, 1:], positive[-1, 1:] = 0, 0
+    views = {"anchor": anchor.requires_grad_(), "positive": positive.requires_grad_()}
+    arguments = views | {"temperature": temperature}
+    truth = outcome(reference.info_nce, converted(arguments, "cpu", torch.float64))
+    with on_backend(isa):
+        found = outcome(under_autocast(info_nce), arguments)
+    for name, true in truth.items():
+        assert (found[name] - true).norm() < 2**-10 * true.norm(), name

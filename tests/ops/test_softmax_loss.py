@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from disen_ops import Graph, native, randomness, reference, softmax_loss
+from disen_ops import Graph, randomness, reference, softmax_loss
 from disen_ops.backends.selfcheck import converted, norm_gap, outcome, truth
 from tests.conftest import on_backend
 from tests.parity import (
@@ -129,8 +129,7 @@ def test_groups_compile(backend):
 
 
 @pytest.mark.parametrize("width", [7, 128])
-def test_products_in_16_bits(device, width, monkeypatch):
-    monkeypatch.setattr(native, "bf16_dots", True)
+def test_products_in_16_bits(device, width):
     graph = random_graph("uniform", 150, 201)
     arguments = problem(graph, width, negatives=70, **extras(graph))
     with torch.autocast(device, torch.bfloat16):
