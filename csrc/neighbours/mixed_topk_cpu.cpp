@@ -35,9 +35,8 @@ struct Extras {
   // The value of an item that is listed.
   float& of(int32_t item) const {
     int64_t low = 0;
-    for (int64_t high = size - 1; low < high;) {
-      const int64_t middle = (low + high) / 2;
-      items[middle] < item ? low = middle + 1 : high = middle;
+    for (int64_t left = size; left > 1; left -= left / 2) {  // with no branch to mispredict
+      low += items[low + left / 2] <= item ? left / 2 : 0;
     }
     return values[low];
   }
@@ -64,12 +63,11 @@ void list_extras(const MixedTopkArgs& args, int64_t at, float* sums, uint64_t* m
   }
   const Entries boosted = entries_of(boosts, args.users[at]);
   for (int64_t entry = boosted.begin; entry < boosted.end; ++entry) mark(boosts.cols[entry]);
-  // Until the walk has been scaled, an excluded item is known by its sign.
   const Entries excluded = entries_of(args.exclude, args.exclude_rows[at]);
-  for (int64_t entry = excluded.begin; entry < excluded.end; ++entry) {
-    const int64_t place = args.exclude.cols[entry], item = args.order ? args.order[place] : place;
-    sums[item] = -sums[item] - __FLT_MIN__, mark(item);
-  }
+  const auto excluded_item = [&](int64_t entry) {
+    return args.order ? args.order[args.exclude.cols[entry]] : args.exclude.cols[entry];
+  };
+  for (int64_t entry = excluded.begin; entry < excluded.end; ++entry) mark(excluded_item(entry));
   int64_t size = 0;
   for (int64_t word = 0; word < ceil_div(args.items, 64); ++word) {
     for (uint64_t bits = marks[word]; bits; bits &= bits - 1, ++size) {
@@ -80,13 +78,15 @@ void list_extras(const MixedTopkArgs& args, int64_t at, float* sums, uint64_t* m
   }
   const float inverse = inverse_length(dot(out.values, out.values, size));
   for_vectors(size, [&](int64_t i, auto part) {
-    const Vec sum = part.load(out.values + i), share = sum * inverse;
-    const Vec walk = (args.root ? sqrt(share) : share) * args.walk_weight;
-    part.store(out.values + i, sum < 0 ? splat(-INFINITY) : walk);
+    const Vec share = part.load(out.values + i) * inverse;
+    part.store(out.values + i, (args.root ? sqrt(share) : share) * args.walk_weight);
   });
   out.size = size, out.next = 0;
   for (int64_t entry = boosted.begin; entry < boosted.end; ++entry) {
     out.of(boosts.cols[entry]) += weight_at(boosts, entry);
+  }
+  for (int64_t entry = excluded.begin; entry < excluded.end; ++entry) {
+    out.of(excluded_item(entry)) = -INFINITY;
   }
 }
 

@@ -42,7 +42,7 @@ struct MixedTopkArgs {
   const float* item;             // [items, width], which the CUDA kernel reads
   const float* packed;           // the CPU's: [ceil(items / kPackedItems), width, kPackedItems]
   const float* bias;             // [items]
-  Weighted history, neighbours;  // weights of 0 or more; null offsets for no walk
+  Weighted history, neighbours;  // null offsets for no walk; with `root`, no negative weight
   float walk_weight;
   bool root;
   Weighted boosts;              // null offsets for none

@@ -1,22 +1,26 @@
 """The walk's settings and the blend's weights, chosen on a sample of validation's users."""
 
 import dataclasses
+from collections.abc import Callable
 
 from disen_ops.common.climbing import Candidates, Settings, climb
+from disen_ops.data.problem import Problem
 from disen_ops.data.timeline import HALF_LIVES
 from disen_ops.evaluation.fitting import CANDIDATES, fitted_weights
 from disen_ops.evaluation.protocols import Judge, some_users
-from disen_ops.evaluation.rating import Shortlist
+from disen_ops.evaluation.rating import Rating, Shortlist
 from disen_ops.evaluation.statistics import FEWEST_USERS
 from disen_ops.graph import Graph
 from disen_ops.graph.sparse import Sparse
 from disen_ops.graph.terms import Walk
 from disen_ops.scoring.neighbours import Walks, neighbour_count
+from disen_ops.scoring.regression import regressed, suits
 from disen_ops.scoring.scorers import Scorers
 from disen_ops.scoring.timed import USUAL_WEIGHTS, TimedScorers
 from disen_ops.scoring.walk import WalkConfig
 
 USUAL_SETTINGS = {"walk_weight": 9.0, "popularity_weight": 0.15, "sharpness": 1.5, "likeness": 4.0}
+_USUAL_WITH_REGRESSION = {"walk_weight": 14.0, "popularity_weight": 0.0}
 _WITHIN: Candidates = {
     "popularity_power": (0.0, 0.125, 0.25, 0.375, 0.5, 0.75),
     "history_power": (0.25, 0.5, 0.75, 1.0),
@@ -32,7 +36,7 @@ _FOCUS: Candidates = {
     "sharpness": (0.7, 1.0, 1.5, 2.0, 3.0),
     "likeness": (0.0, 2.0, 4.0, 8.0, 14.0),
 }
-_MOST_PAIRS, _USERS = 5 * 10**7, (4096, 8192)
+_MOST_USERS, _MOST_PAIRS, _MOST_EDGES = 8192, 5 * 10**7, 300_000
 _FITTED_USERS, _TIMED_SHARPNESS, _COLD_TRUST = 2048, 2.0, 0.5
 
 
@@ -48,8 +52,15 @@ def choose_blend(judge: Judge, scorers: Scorers) -> None:
         judge = Judge(dataclasses.replace(problem, warm=True), judge.seed)
         _fit(judge, scorers, some_users(judge.held_out("valid"), _FITTED_USERS, judge.seed))
     elif valid.degrees().count_nonzero() >= FEWEST_USERS:
-        most = min(max(_MOST_PAIRS // valid.shape[1], _USERS[0]), _USERS[1])
-        _search(judge, scorers, some_users(valid, most, judge.seed))
+        _search(judge, scorers, some_users(valid, _searched_users(problem), judge.seed))
+
+
+def _searched_users(problem: Problem) -> int:
+    """Fewer where each costs more: with many items to rank, or with a long history to walk."""
+    history = problem.source.train.total_edges / len(problem.source.user_ids)
+    by_items = max(_MOST_PAIRS // len(problem.split.item_ids), _MOST_USERS // 2)
+    by_history = max(int(_MOST_EDGES / history), _MOST_USERS // 4)
+    return min(by_items, by_history, _MOST_USERS)
 
 
 def _fit(judge: Judge, scorers: TimedScorers, sample: Graph) -> None:
@@ -83,18 +94,39 @@ def _search(judge: Judge, scorers: Scorers, sample: Graph) -> None:
 
     chosen["walk"] = climb(chosen["walk"], [_ACROSS if problem.is_cold else _WITHIN], alone)
     scorers.neighbours = walks.neighbours(WalkConfig(**chosen["walk"]))
-    focus, histories = scorers.focus(), Sparse.pattern(walks.histories)
-    model = scorers.standardised(scorers.tables.factors()[0])
-    shortlists: dict[tuple[float, float], Shortlist] = {}
-
-    def blended(each: Settings) -> float:
-        """Only a new focus needs all items ranked."""
-        if (key := (each["sharpness"], each["likeness"])) not in shortlists:
-            walk = Walk(histories, focus(*key), each["walk_weight"])
-            shortlists[key] = Shortlist(rate, scorers.blend(model, walk, each["popularity_weight"]))
-        bias = scorers.popularity_bias(each["popularity_weight"])
-        return shortlists[key].rated(each["walk_weight"], bias)
-
+    focus = scorers.focus()
+    focused = _Blends(scorers, rate, lambda each: focus(each["sharpness"], each["likeness"]))
     heard = _MIX | {"walk_weight": _MIX["walk_weight"][2:]}  # a silent walk cannot be focused
-    chosen.update(climb(USUAL_SETTINGS, [heard, _FOCUS, _MIX], blended))
+    settings = climb(USUAL_SETTINGS, [heard], focused)
+    if suits(problem):
+        neighbours = regressed(walks)
+        regression = _Blends(scorers, rate, lambda _: neighbours)
+        weights = climb(_USUAL_WITH_REGRESSION, [_MIX], regression)
+        if regression(weights) > focused(settings):
+            chosen.update(weights, regression=True)
+            scorers.focused = neighbours
+            return
+    chosen.update(climb(settings, [_FOCUS, _MIX], focused))
     scorers.focused = focus.served(chosen["sharpness"], chosen["likeness"])
+
+
+class _Blends:
+    """Rates the blend under any settings. All items are ranked only for new neighbours."""
+
+    def __init__(
+        self, scorers: Scorers, rating: Rating, neighbours: Callable[[Settings], Sparse]
+    ) -> None:
+        self.scorers, self.rating, self.neighbours = scorers, rating, neighbours
+        self.model = scorers.standardised(scorers.tables.factors()[0])
+        self.histories = Sparse.pattern(scorers.histories).to(scorers.problem.device)
+        self.shortlists: dict[tuple[float, ...], Shortlist] = {}
+
+    def __call__(self, settings: Settings) -> float:
+        walk_weight, popularity_weight = (settings[name] for name in _MIX)
+        key = tuple(value for name, value in settings.items() if name not in _MIX)
+        if key not in self.shortlists:
+            walk = Walk(self.histories, self.neighbours(settings), walk_weight)
+            blend = self.scorers.blend(self.model, walk, popularity_weight)
+            self.shortlists[key] = Shortlist(self.rating, blend)
+        bias = self.scorers.popularity_bias(popularity_weight)
+        return self.shortlists[key].rated(walk_weight, bias)

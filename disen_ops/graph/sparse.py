@@ -117,8 +117,9 @@ class Sparse:
     def dense(self) -> Tensor:
         """[rows, columns]"""
         values = self.values
-        matrix = values.new_zeros(self.rows, self.columns)
-        return matrix.index_put_((edge_rows(self.offsets), self.cols), values)
+        places = edge_rows(self.offsets).long().mul_(self.columns).add_(self.cols)
+        cells = values.new_zeros(self.rows * self.columns).scatter_(0, places, values)
+        return cells.view(self.rows, self.columns)
 
     def to_scipy(self) -> Any:
         """A `scipy.sparse.csr_array`, which shares the memory of a matrix on the CPU."""

@@ -44,7 +44,7 @@ class ItemTable:
 class Walk:
     """`weight` times the rows of `histories @ neighbours`, each at unit length.
 
-    The entries of both matrices must be 0 or more.
+    With `root`, the entries of both matrices must be 0 or more.
     """
 
     histories: Sparse

@@ -14,8 +14,12 @@ from disen_ops.ops.topk import topk
 
 def walk_scores(walk: Walk, users: Tensor) -> Tensor:
     """[len(users), items]"""
-    sums = sparse_topk(walk.histories.select(users), walk.neighbours, walk.neighbours.columns)
-    return walk.scores_of(sums.dense())
+    histories, near = walk.histories.select(users), walk.neighbours
+    sums = sparse_topk(histories, near, near.columns).dense()
+    if not walk.root:  # the product keeps only its positive entries
+        negated = dataclasses.replace(histories, weight=-histories.values)
+        sums -= sparse_topk(negated, near, near.columns).dense()
+    return walk.scores_of(sums)
 
 
 class Mixture(Terms):

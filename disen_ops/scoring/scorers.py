@@ -18,6 +18,7 @@ from disen_ops.ops.propagate import propagate
 from disen_ops.reference import unit
 from disen_ops.scoring.mixture import Mixture
 from disen_ops.scoring.neighbours import Focus, Walks, neighbour_count
+from disen_ops.scoring.regression import regressed
 from disen_ops.scoring.walk import WalkConfig
 
 Neighbours = tuple[Sparse | None, Sparse]
@@ -59,7 +60,12 @@ class Scorers:
     def stored(self) -> Neighbours:
         """What a run keeps. A walk that is not served can find its weights again."""
         keeps_walk = self._keeps_walk or self.chosen["serves"] == "walk"
-        return self.neighbours if keeps_walk else None, self.focused
+        return self.neighbours if keeps_walk and not self._regresses else None, self.focused
+
+    @property
+    def _regresses(self) -> bool:
+        """Whether the blend has neighbours of its own, and not the walk's."""
+        return bool(self.chosen.get("regression"))
 
     @property
     def has_walk(self) -> bool:
@@ -122,16 +128,21 @@ class Scorers:
     def counts(self) -> Tensor:
         return self.problem.domain.train.T.degrees().float().to(self.problem.device)
 
+    def _walks(self) -> Walks:
+        return Walks(self.problem, self.chosen.get("neighbours") or neighbour_count(self.problem))
+
     @functools.cached_property
     def neighbours(self) -> Sparse:
-        count = self.chosen.get("neighbours") or neighbour_count(self.problem)
-        return Walks(self.problem, count).neighbours(WalkConfig(**self.chosen["walk"]))
+        return self._walks().neighbours(WalkConfig(**self.chosen["walk"]))
 
     def focus(self) -> Focus:
         return Focus(self.neighbours, unit(self.sources), unit(self.tables.items))
 
     @functools.cached_property
     def focused(self) -> Sparse:
+        """The blend's neighbours."""
+        if self._regresses:
+            return regressed(self._walks())
         return self.focus().served(self.chosen["sharpness"], self.chosen["likeness"])
 
     @property

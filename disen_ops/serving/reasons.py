@@ -49,4 +49,5 @@ def _of_walk(scorers: Scorers, name: str, user: int, had: Tensor, item: int) -> 
     paths = sparse_topk(Sparse.picking(had.to(device), near.rows), near, 1, columns=only).to("cpu")
     causes = paths.values.new_zeros(len(had)).masked_scatter(paths.offsets.diff() > 0, paths.values)
     one = torch.tensor([user], device=device)
-    return walk_scores(walk, one)[0, item].item(), causes * walk.histories.select(one).values.cpu()
+    lead = walk_scores(walk, one)[0, item].item()
+    return max(lead, 0), causes * walk.histories.select(one).values.cpu()

@@ -17,7 +17,8 @@ def only(bias):
     [(0, 1.0, False), (5, 0.0, True), (129, 3.0, False), (33, 3.0, True), (128, None, False)],
 )
 def test_ranks_as_its_formula_does(device, count, items, k, width, weight, is_timed):
-    """A timed log has weights on its histories, a rooted walk, and boosts."""
+    """A timed log has weights on its histories, a rooted walk, and boosts. Others may have
+    neighbours of either sign."""
     queries, table, scale = torch.randn(60, width), torch.randn(items, width), torch.rand(60) / 4
     histories, near = ragged(60, 30, 0.5), ragged(30, items, 0.3)
     bias, allowed, seen = torch.randn(items), torch.rand(items) < 0.8, ragged(9, items, 0.9)
@@ -26,6 +27,7 @@ def test_ranks_as_its_formula_does(device, count, items, k, width, weight, is_ti
     truth = (queries * scale[:, None]) @ table.T + bias
     if weight is not None:
         histories = histories if is_timed else histories.sign()
+        near = near if is_timed else near * torch.randn_like(near).sign()
         walk = Walk(sparse(histories), sparse(near), weight, root=is_timed)
         truth += weight * reference.unit(histories @ near) ** (0.5 if is_timed else 1)
     if is_timed:
