@@ -19,10 +19,11 @@ import disen_ops
 from benchmarks.rivals.full_walk import FullWalk
 from disen_ops import Graph
 from disen_ops.data.synthetic import planted_graph, tastes
-from disen_ops.evaluation.comparison import scored, validated
+from disen_ops.evaluation.comparison import tested, validated
 from disen_ops.evaluation.ranking import AllItemRanking
 from disen_ops.scoring.neighbours import WITHIN, Hop
 from disen_ops.scoring.walk import WalkConfig
+from disen_ops.training.run import all_scorers
 
 from . import commands, graphs, stored
 from .markdown import ROOT, filled, number, table
@@ -91,8 +92,9 @@ def choosing(name):
     problem, judge, chosen = run.problems[0], run.judges[0], run.metrics["selection"][0]
 
     def compare():
-        scorers = validated(problem, run.tables[0], 0, baselines=True, has_valid=True)[0]
-        scored(judge, scorers, "test", baselines=True)
+        (scorers,) = all_scorers(run.data, run.tables, None, run.device)
+        validated(scorers, 0, baselines=True)
+        tested(scorers, 0, baselines=True)
 
     full = FullWalk.on(problem, WalkConfig(**chosen["walk"]))
     found = {
