@@ -1,7 +1,6 @@
 """DCCF: Disentangled Contrastive Collaborative Filtering (Ren et al., SIGIR 2023)."""
 
 import dataclasses
-from collections.abc import Collection
 from typing import Any, ClassVar, Literal, Self
 
 import torch
@@ -75,6 +74,7 @@ class DCCFConfig(RecipeConfig):
             "prototype_weight": 5e-3,
         },
     }
+    TRAINS_IN_16_BITS = True
     PAPER_SETTINGS = "sampling", "embedding_weight", "penalised_rows"
 
     def __post_init__(self) -> None:
@@ -84,11 +84,6 @@ class DCCFConfig(RecipeConfig):
                 "DCCFConfig: contrast_method=moments needs a temperature of 1 or more, as in the"
                 f" paper preset, not {self.temperature}"
             )
-
-    def _for_one_domain(self, graph: Graph, given: Collection[str]) -> dict[str, Any]:
-        """Where the tables outgrow the cache, the encoder reads its neighbours in 16 bits."""
-        is_large = graph.shape[1] > 20_000
-        return super()._for_one_domain(graph, given) | ({"precision": "bf16"} if is_large else {})
 
     @classmethod
     def paper(cls, **changes: Any) -> Self:

@@ -18,6 +18,7 @@ from disen_ops import (
     inter_domain_loss,
     intra_domain_loss,
 )
+from disen_ops.common.precision import full_precision
 from disen_ops.data.batches import Batches, DomainBatch, DomainBatches
 from disen_ops.functional import dropout, noise_like, take_rows
 from disen_ops.graph.share import Share
@@ -99,6 +100,7 @@ class DisCoConfig(RecipeConfig):
             "decoder_noise": 0.0,
         },
     }
+    TRAINS_IN_16_BITS = True
     PAPER_SETTINGS = "negatives", "init_std"
 
     def __post_init__(self) -> None:
@@ -164,8 +166,9 @@ class Decoder(nn.Module):
         self.b2 = nn.Parameter(torch.zeros(intents, 1, width))
 
     def forward(self, z: Tensor) -> Tensor:
-        hidden = torch.baddbmm(self.b1, z.transpose(0, 1), self.w1).relu()
-        return torch.baddbmm(self.b2, hidden, self.w2).transpose(0, 1)
+        with torch.autocast(z.device.type, enabled=False):  # torch's bfloat16 is slow on most CPUs
+            hidden = torch.baddbmm(self.b1, z.transpose(0, 1), self.w1).relu()
+            return torch.baddbmm(self.b2, hidden, self.w2).transpose(0, 1)
 
 
 class Domain(nn.Module):
@@ -390,6 +393,7 @@ class DisCo(Model, contained=True):
         return [self.a.tables(users_a, items_a, users_b), self.b.tables(users_b, items_b, users_a)]
 
 
+@full_precision(loss=True)
 def _correlation(z: Tensor) -> Tensor:
     """The mean distance of each user's K x K Gram matrix of unit intents from the identity."""
     units = unit(z)

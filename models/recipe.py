@@ -30,6 +30,7 @@ RECIPE: dict[str, Any] = {
 _SOFTMAX_SETTINGS = "score_temperature", "degree_power", "popularity_weight", "weight_column"
 _UNVALIDATED_STEPS, _NARROWEST = 60, 16
 _LARGE = 2_000_000  # interactions, above which a greater width gives way to time and memory
+_FEW = 50_000  # interactions, up to which 16 bits save too little time
 _MANY_ITEMS = 14_000  # above which each is drawn as a negative so seldom that training takes longer
 
 
@@ -51,6 +52,8 @@ class RecipeConfig(Config):
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {"default": RECIPE, "bpr": {}}
     PAPER_SETTINGS: ClassVar[tuple[str, ...]] = ()
     """Those that only training on sampled pairs reads."""
+    TRAINS_IN_16_BITS: ClassVar[bool] = False
+    """Whether `precision` defaults to bf16 on all but small data. Validation showed no loss."""
     SEARCH: ClassVar[dict[str, Any]] = {
         "score_temperature": (0.6, 1.6),
         "learning_rate": (0.3, 2),
@@ -78,6 +81,8 @@ class RecipeConfig(Config):
         if self.objective == "pairs":
             return self
         found = {} if graphs[1:] else self._for_one_domain(graphs[0], given)
+        if self.TRAINS_IN_16_BITS and graphs[0].total_edges > _FEW:
+            found["precision"] = "bf16"
         config = self.updated({name: value for name, value in found.items() if name not in given})
         if config.falling_steps and "epochs" not in given:
             return config.updated({"epochs": config._epochs_of(config.falling_steps)})

@@ -4,6 +4,7 @@
 // row's own side stays in registers, a strip of columns at a time.
 #pragma once
 
+#include "common/bf16.h"
 #include "common/gather.h"
 #include "common/row_sums.h"
 
@@ -14,19 +15,18 @@ namespace disen::DISEN_BACKEND {
 template <int V, bool kPlain, bool kHalved = false>
 class EdgeWalk {
  public:
-  static constexpr bool kReadsHalves = kHalved;
-
   EdgeWalk(const Csr& graph, int64_t width)
       : graph_(graph),
         width_(width),
         whole_((width - 1) / kStrip * kStrip),
         tail_(width - whole_ - (V - 1) * kLanes) {}
 
-  // out = sum over the edges of weight(edge, col) * table[col]
+  // out = sum over the edges of weight(edge, col) * table[col]; with `add`, on top of what is
+  // there.
   template <class Weight>
-  DISEN_INLINE void sum(int64_t begin, int64_t end, const float* table, Weight weight,
-                        float* out) const {
-    walk<true, false>(begin, end, table, weight, out, nullptr, 0);
+  DISEN_INLINE void sum(int64_t begin, int64_t end, const float* table, Weight weight, float* out,
+                        bool add = false) const {
+    walk<true, false>(begin, end, table, weight, out, nullptr, 0, add);
   }
 
   // take(edge, col, own . table[col])
@@ -53,14 +53,16 @@ class EdgeWalk {
 
   template <bool kSums, bool kDots, class Weight, class Take>
   DISEN_INLINE void walk(int64_t begin, int64_t end, const float* table, Weight weight, float* out,
-                         const float* own, Take take) const {
+                         const float* own, Take take, bool add = false) const {
     const int64_t width = kPlain ? V * kLanes : width_;
     float earlier[kDots && !kPlain ? kTaskEdges : 1];  // the dots over the strips so far
     auto strip = [&]<int N, bool kIsLast>(int64_t column, auto last) DISEN_LAMBDA {
       auto read = [&](const float* from, int v) DISEN_LAMBDA {
         return v == N - 1 ? last.load(from + v * kLanes) : load(from + v * kLanes);
       };
-      Vec sums[N] = {}, mine[N];
+      Vec sums[N], mine[N];
+      DISEN_UNROLL
+      for (int v = 0; v < N; ++v) sums[v] = add ? read(out + column, v) : Vec{};
       if constexpr (kDots) {
         prefetch(own + column + kRowsAhead * width, N * kLanes);
         DISEN_UNROLL
@@ -77,7 +79,7 @@ class EdgeWalk {
         DISEN_UNROLL
         for (int v = 0; v < N; ++v) {
           Vec value = kHalved ? load(neighbour + v / 2 * kLanes) : read(neighbour, v);
-          if constexpr (kHalved) value = (Vec)(v % 2 ? (Bits)value >> 16 << 16 : (Bits)value << 16);
+          if constexpr (kHalved) value = v % 2 ? high_half(value) : low_half(value);
           if constexpr (kSums) sums[v] += scale * value;
           if constexpr (kDots)
             products[v % 2] = v < 2 ? mine[v] * value : products[v % 2] + mine[v] * value;
@@ -123,6 +125,20 @@ void with_walk(const Csr& graph, int64_t width, const Body& body) {
     if (width == V * kLanes) return body(EdgeWalk<V, true>(graph, width));
   }
   body(EdgeWalk<V, false>(graph, width));
+}
+
+constexpr int64_t kHalvedUnit = 64;  // a halved table's width is a multiple of this
+
+// The same for a halved table.
+template <class Body>
+void with_halved_walk(const Csr& graph, int64_t width, const Body& body) {
+  if constexpr (kStrip > kHalvedUnit) {  // there are registers for the usual widths' whole rows
+    if (width == 64) return body(EdgeWalk<4, true, true>(graph, width));
+    if (width == 128) return body(EdgeWalk<8, true, true>(graph, width));
+    if (width == 192) return body(EdgeWalk<12, true, true>(graph, width));
+    if (width % kStrip) return body(EdgeWalk<4, false, true>(graph, width));
+  }
+  body(EdgeWalk<kStripVectors, false, true>(graph, width));
 }
 
 }  // namespace disen::DISEN_BACKEND

@@ -1,11 +1,9 @@
 // One layer's part of the encoder's state, for both passes.
 #pragma once
 
-#include "common/bf16.h"
-#include "common/edge_walk.h"
-#include "masked_encoder/masked_encoder.h"
+#include "masked_encoder/span_cpu.h"
 #include "masked_propagate/masked_propagate.h"
-#include "propagate/propagate_cpu.h"
+#include "propagate/gathered_cpu.h"
 
 namespace disen::DISEN_BACKEND {
 
@@ -41,57 +39,26 @@ struct Layer {
   int64_t users, width;
 };
 
-// Gathers from a table, or from a copy in bfloat16, which halves the traffic. Sums stay float32.
-class Neighbours {
- public:
-  Neighbours(Context& context, const EncoderModel& model)
-      : context_(context), graph_(model.graph.forward), width_(model.width) {
-    // The copy costs as much as some edges a row.
-    const bool pays = width_ % 64 == 0 && graph_.edges >= kEdgesARow * graph_.rows;
-    if (model.bf16 && pays) halves_ = scratch<float>(context, graph_.rows * width_ / 2);
-  }
+// The rows whose cosines make a mask.
+struct MaskKeys {
+  template <class Float>
+  MaskKeys(const Layer<Float>& layer, int kind, const Span& span)
+      : are_coordinates(kind == kIntent && span.is_used()),
+        width(are_coordinates ? span.width() : layer.width),
+        rows(are_coordinates ? span.coordinates(layer.keys[kind]) : layer.keys[kind]) {}
 
-  bool are_halved() const { return halves_; }
+  DISEN_INLINE const float* operator[](int64_t row) const { return rows + row * width; }
 
-  // body(walk, the table as that walk reads it)
-  template <class Body>
-  void of(const float* table, const Body& body) const {
-    if (!halves_) return with_walk(graph_, width_, [&](const auto walk) { body(walk, table); });
-    for_rows(context_, graph_.rows * width_ / (2 * kLanes), 2 * kLanes,
-             [=, to = halves_](int64_t pair) {
-               const float* low = table + 2 * pair * kLanes;
-               store(to + pair * kLanes, pack_halves(load(low), load(low + kLanes)));
-             });
-    if constexpr (kStrip > 64) {
-      if (width_ == 64) return body(EdgeWalk<4, true, true>(graph_, width_), halves_);
-      if (width_ % kStrip) return body(EdgeWalk<4, false, true>(graph_, width_), halves_);
-    }
-    body(EdgeWalk<kStripVectors, false, true>(graph_, width_), halves_);
-  }
-
-  // out = A @ table, with RowTasks::sum's `finish`. With halves, the two may be one array.
-  template <class Finish>
-  void product(const RowTasks& tasks, const float* weight, const float* table, float* out,
-               const Finish& finish) const {
-    if (!halves_) return multiply(tasks, {graph_, 1, width_, weight, table, out}, finish);
-    of(table, [&]<class Walk>(const Walk walk, const float* halves) {
-      if constexpr (Walk::kReadsHalves) {
-        auto piece = [=](int64_t, int64_t begin, int64_t end, float* into) DISEN_LAMBDA {
-          walk.sum(begin, end, halves, [=](int64_t edge, int64_t) { return weight[edge]; }, into);
-        };
-        tasks.sum(out, width_, piece, finish);
-      }
-    });
-  }
-
- private:
-  static constexpr int64_t kEdgesARow = 16;
-
-  Context& context_;
-  const Csr graph_;
-  const int64_t width_;
-  float* halves_ = nullptr;
+  const bool are_coordinates;
+  const int64_t width;
+  const float* const rows;
 };
+
+// On a share, adds the other ranks' parts to the items' rows of a table.
+inline void sum_items(Context& context, const EncoderModel& model, float* table, int64_t width) {
+  if (model.is_share)
+    context.sum_over_ranks(table + model.sizes[0] * width, model.sizes[1] * width);
+}
 
 // Calls sum(finish), which fills `out` with sums over each row's edges and has finish(first, last,
 // worker) see each row once. On a share, the items' rows wait for the other ranks' parts.
@@ -104,7 +71,7 @@ void sum_whole_rows(Context& context, const EncoderModel& model, float* out, int
     if (first < whole) finish(first, smaller(last, whole), worker);
   });
   if (!items) return;
-  context.sum_over_ranks(out + whole * width, items * width);
+  sum_items(context, model, out, width);
   for_rows(context, items, width, [&](int64_t item) { finish(whole + item, whole + item + 1, 0); });
 }
 

@@ -5,6 +5,7 @@
 // and z's goes back through A. The maths is in masked_propagate.h. Three tables hold it all.
 #include "intent_attention/intent_attention_cpu.h"
 #include "masked_encoder/layer_cpu.h"
+#include "unit/unit_cpu.h"
 
 namespace disen::DISEN_BACKEND {
 namespace {
@@ -19,10 +20,13 @@ class Gradients {
         width_(model_.width),
         view_(model_.rows.count * width_),
         tasks_(RowTasks::gathering(context, graph_, width_, width_ * kStreamCost)),
-        neighbours_(context, model_),
+        span_(context, model_),
+        gathered_(context, graph_, width_, model_.bf16),
         scale_((Both*)scratch<float>(context, 4 * graph_.rows)),
         offset_(scale_ + graph_.rows),
         both_ways_((Both*)scratch<float>(context, 2 * graph_.edges)),
+        grad_coordinates_(span_.is_used() ? scratch<float>(context, graph_.rows * span_.width())
+                                          : nullptr),
         place_(scratch<int32_t>(context, graph_.rows)) {}
 
   void run() {
@@ -40,13 +44,14 @@ class Gradients {
       float* out = index % 2 ? odd : args_.grad_tables;
       if (summed) {  // every rank's edges need an item's whole gradient
         scale_row(summed, g, 1, table);
-        sum_items(summed);
+        sum_items(context_, model_, summed, width_);
       }
       spread(layer, g, summed ? summed : g, own + kMasked * view_, (Both*)grad_keys, out);
       join_directions(layer, (Both*)grad_keys);
       pull_keys(layer, kLocal, g, own, grad_keys);
-      if (model_.is_share) sum_items(grad_keys);
-      add_through_graph(grad_keys, out);
+      sum_items(context_, model_, grad_keys, width_);
+      gathered_.hold(grad_keys, width_);
+      multiply(tasks_, gathered_.product(graph_, args_.transposed_weight, out, true));
       if (prototypes) pull_keys(layer, kIntent, g, own + view_, grad_keys);
       for (int side = 0; side < 2 && prototypes; ++side) {
         const int64_t start = side * model_.sizes[0] * width_;
@@ -60,10 +65,6 @@ class Gradients {
   }
 
  private:
-  void sum_items(float* table) {
-    context_.sum_over_ranks(table + model_.sizes[0] * width_, model_.sizes[1] * width_);
-  }
-
   // Notes each selected node's first place, and returns the views' gradients summed there.
   const float* merged_views() {
     const int64_t views = model_.layers * kViews;
@@ -98,7 +99,8 @@ class Gradients {
         part.store(out + at, part.load(out + at) + part.load(g + at) + part.load(args_.grad + at));
       });
     };
-    neighbours_.of(whole_g, [&](const auto walk, const float* table) {
+    gathered_.hold(whole_g, width_);
+    gathered_.walk(graph_, [&](const auto walk, const float* table) {
       tasks_.sum(
           out, width_,
           [=, this, scale = scale_, mask = layer.mask](int64_t row, int64_t begin, int64_t end,
@@ -142,16 +144,6 @@ class Gradients {
     }
   }
 
-  // out += A^T @ grad_z, which may be overwritten.
-  void add_through_graph(float* grad_z, float* out) {
-    const float* weight = args_.transposed_weight;
-    if (!neighbours_.are_halved())
-      return multiply(tasks_, {graph_, 1, width_, weight, grad_z, out, true});
-    neighbours_.product(tasks_, weight, grad_z, grad_z, [&](int64_t first, int64_t last, int) {
-      add_row(out + first * width_, grad_z + first * width_, 1, (last - first) * width_);
-    });
-  }
-
   // Adds each edge's dots to its twin's, and forms each row's t.
   void join_directions(const Layer<const float>& layer, const Both* arriving) {
     auto sum = [&](const auto& finish) {
@@ -183,29 +175,29 @@ class Gradients {
   // Writes the gradient of z or r: as a term, as a view, and as its mask's keys.
   void pull_keys(const Layer<const float>& layer, int kind, const float* g, const float* grad_view,
                  float* out) {
-    const float *keys = layer.keys[kind], *inverse = (const float*)layer.inverse_norm + kind;
+    const MaskKeys keys(layer, kind, span_);
+    const float* inverse = (const float*)layer.inverse_norm + kind;
+    float* pulled = keys.are_coordinates ? grad_coordinates_ : out;
     auto finish = [&](int64_t first, int64_t last, int) {
       for (int64_t row = first; row < last; ++row) {
         float* to = out + row * width_;
-        const float *key = keys + row * width_, *term = g + row * width_, scale = inverse[2 * row];
-        if (model_.masks[kind]) {
-          const float radial = dot(to, key, width_) * scale;
-          for_vectors(width_, [&](int64_t at, auto part) {
-            const Vec across = part.load(to + at) - part.load(key + at) * scale * radial;
-            part.store(to + at, part.load(term + at) + across * scale);
-          });
-        } else {
-          scale_row(to, term, 1, width_);
-        }
+        if (model_.masks[kind])
+          through_norm(pulled + row * keys.width, keys[row], inverse[2 * row], keys.width);
+        const bool holds_pull = model_.masks[kind] && !keys.are_coordinates;
+        holds_pull ? add_row(to, g + row * width_, 1, width_)
+                   : scale_row(to, g + row * width_, 1, width_);
         if (place_[row] >= 0) add_row(to, grad_view + place_[row] * width_, 1, width_);
       }
+      if (keys.are_coordinates)
+        span_.add_vectors(pulled + first * keys.width, last - first, out + first * width_);
     };
     if (!model_.masks[kind]) return for_shares(context_, tasks_.workers(), graph_.rows, finish);
     const float *mask = (const float*)layer.mask + kind, *offset = (const float*)offset_ + kind;
     const float* dots = (const float*)both_ways_ + kind;
-    neighbours_.of(keys, [&](const auto walk, const float* table) {
+    gathered_.hold(keys.rows, keys.width);
+    gathered_.walk(graph_, [&](const auto walk, const float* table) {
       tasks_.sum(
-          out, width_,
+          pulled, keys.width,
           [=](int64_t row, int64_t begin, int64_t end, float* into) DISEN_LAMBDA {
             auto weight = [=, mine = offset[2 * row]](int64_t edge, int64_t col) DISEN_LAMBDA {
               const float gradient = dots[2 * edge] - mine - offset[2 * col];
@@ -223,8 +215,10 @@ class Gradients {
   const Csr graph_;
   const int64_t width_, view_;
   const RowTasks tasks_;
-  const Neighbours neighbours_;
+  const Span span_;
+  Gathered gathered_;
   Both *const scale_, *const offset_, *const both_ways_;
+  float* const grad_coordinates_;
   int32_t* const place_;  // of each node among the selected rows, or -1
 };
 

@@ -34,62 +34,52 @@ class Encoder {
         width_(model_.width),
         to_users_(model_.sizes[0] <= model_.sizes[1]),
         tasks_(RowTasks::gathering(context, graph_, width_, width_ * kStreamCost)),
-        neighbours_(context, model_),
+        span_(context, model_),
+        inputs_(context, graph_, width_, model_.bf16),
+        keys_(context, graph_, width_, model_.bf16),
         selected_(select_rows(context, graph_, model_.rows)) {}
 
   void run() {
     const int64_t table = graph_.rows * width_, last = model_.layers - 1;
-    float* joined = last ? args_.total : scratch<float>(context_, table);  // free until the end
-    const Layer first(model_, args_.state, 0);
-    for_rows(context_, graph_.rows, width_, [=, width = width_](int64_t row) {
-      scale_row(joined + row * width, first.input(row), 1, width);
-    });
     for (int64_t index = 0; index <= last; ++index) {
       const Layer layer(model_, args_.state, index);
-      const float* e = index ? layer.e[0] : joined;
-      form_keys(layer, e);
+      inputs_.hold(layer.e[0], model_.sizes[0], layer.e[1], width_);
+      form_keys(layer);
       for (int kind = 0; kind < 2; ++kind) {
         if (model_.masks[kind]) form_own_masks(layer, kind);
       }
       complete_masks(layer);
-      add_up(layer, e, index, index == last ? args_.total : args_.state.inner + index * table);
-      write_views(layer, e, args_.views + index * kViews * model_.rows.count * width_);
+      add_up(layer, index, index == last ? args_.total : args_.state.inner + index * table);
+      write_views(layer, args_.views + index * kViews * model_.rows.count * width_);
     }
   }
 
  private:
-  void form_keys(const Layer<float>& layer, const float* e) {
-    auto measure = [&](int kind, int64_t row) {
-      const float* key = layer.keys[kind] + row * width_;
-      layer.inverse_norm[row][kind] = model_.masks[kind] ? inverse_norm(dot(key, key, width_)) : 0;
-    };
+  void form_keys(const Layer<float>& layer) {
     for (int side = 0; side < 2 && model_.intents; ++side) {
-      const int64_t start = side * model_.sizes[0] * width_;
-      DISEN_BACKEND::run(context_,
-                         IntentAttentionArgs{model_.sizes[side], width_, model_.intents, e + start,
-                                             model_.prototypes[side], layer.keys[kIntent] + start});
+      float* r = layer.keys[kIntent] + side * model_.sizes[0] * width_;
+      DISEN_BACKEND::run(context_, IntentAttentionArgs{model_.sizes[side], width_, model_.intents,
+                                                       layer.e[side], model_.prototypes[side], r});
     }
     float* z = layer.keys[kLocal];
-    auto sum = [&](const auto& finish) { neighbours_.product(tasks_, args_.weight, e, z, finish); };
-    sum_whole_rows(context_, model_, z, width_, sum, [&](int64_t first, int64_t last, int) {
-      for (int64_t row = first; row < last; ++row) {
-        measure(kLocal, row);
-        measure(kIntent, row);
-      }
-    });
+    multiply(tasks_, inputs_.product(graph_, args_.weight, z));
+    sum_items(context_, model_, z, width_);
   }
 
   void form_own_masks(const Layer<float>& layer, int kind) {
-    const float *keys = layer.keys[kind], *inverse = (const float*)layer.inverse_norm + kind;
-    float* mask = (float*)layer.mask + kind;
-    neighbours_.of(keys, [&](const auto walk, const float* table) {
+    const MaskKeys keys(layer, kind, span_);
+    float *mask = (float*)layer.mask + kind, *inverse = (float*)layer.inverse_norm + kind;
+    keys_.hold(keys.rows, keys.width, [=](int64_t row) {
+      inverse[2 * row] = inverse_norm(dot(keys[row], keys[row], keys.width));
+    });
+    keys_.walk(graph_, [&](const auto walk, const float* table) {
       tasks_.visit(
-          [=, cols = graph_.cols, to_users = to_users_, width = width_](
-              int64_t row, int64_t begin, int64_t end, int64_t) DISEN_LAMBDA {
+          [=, cols = graph_.cols, to_users = to_users_](int64_t row, int64_t begin, int64_t end,
+                                                        int64_t) DISEN_LAMBDA {
             const OwnEdges own(cols, to_users, row, begin, end);
             if (own.first == own.last) return;
             const float mine = inverse[2 * row];
-            walk.dots(own.first, own.last, table, keys + row * width,
+            walk.dots(own.first, own.last, table, keys[row],
                       [=](int64_t edge, int64_t col, float dot) DISEN_LAMBDA {
                         mask[2 * edge] = mask_of(dot * mine * inverse[2 * col]);
                       });
@@ -119,12 +109,10 @@ class Encoder {
                  *(Both*)into = sum;
                },
                kNoFinish);
-    if (model_.is_share) {
-      context_.sum_over_ranks((float*)(layer.mask_sum + model_.sizes[0]), 2 * model_.sizes[1]);
-    }
+    sum_items(context_, model_, (float*)layer.mask_sum, 2);
   }
 
-  void add_up(const Layer<float>& layer, const float* e, int64_t index, float* out) {
+  void add_up(const Layer<float>& layer, int64_t index, float* out) {
     const bool is_last = index == model_.layers - 1;
     const Layer first(model_, args_.state, 0);
     auto add_own_terms = [&](int64_t from, int64_t to, int) {
@@ -132,9 +120,10 @@ class Encoder {
       const float times = is_last ? 2 : 1;  // e is in the total and in the last layer
       for (int64_t row = from; row < to; ++row) {
         const int64_t start = row * width_;
+        const float* e = layer.input(row);
         for_vectors(width_, [&](int64_t column, auto part) {
           const int64_t at = start + column;
-          Vec sum = part.load(out + at) + part.load(z + at) + times * part.load(e + at);
+          Vec sum = part.load(out + at) + part.load(z + at) + times * part.load(e + column);
           if (r) sum += part.load(r + at);
           if (is_last && index) sum += part.load(first.input(row) + column);
           for (int64_t earlier = 1; is_last && earlier < index; ++earlier) {
@@ -145,7 +134,7 @@ class Encoder {
       }
     };
     auto sum = [&](const auto& finish) {
-      neighbours_.of(e, [&](const auto walk, const float* table) {
+      inputs_.walk(graph_, [&](const auto walk, const float* table) {
         tasks_.sum(
             out, width_,
             [=, mask = layer.mask, mask_sum = layer.mask_sum](
@@ -162,7 +151,7 @@ class Encoder {
     sum_whole_rows(context_, model_, out, width_, sum, add_own_terms);
   }
 
-  void write_views(const Layer<float>& layer, const float* e, float* views) {
+  void write_views(const Layer<float>& layer, float* views) {
     const Selection rows = model_.rows;
     const Csr& part = selected_.csr;
     const int64_t view = rows.count * width_;
@@ -183,7 +172,7 @@ class Encoder {
       });
       if (!model_.masks[kind]) continue;
       multiply(RowTasks(context_, part, width_ * kStreamCost),
-               {part, 1, width_, weight, e, masked});
+               inputs_.product(part, weight, masked));
     }
   }
 
@@ -194,7 +183,8 @@ class Encoder {
   const int64_t width_;
   const bool to_users_;
   const RowTasks tasks_;
-  const Neighbours neighbours_;
+  const Span span_;
+  Gathered inputs_, keys_;
   const Subgraph selected_;
 };
 

@@ -2,7 +2,7 @@
 // on the transpose, so nothing is scattered and no two threads write to one row.
 #include "propagate/propagate_cpu.h"
 
-#include "common/gather.h"
+#include "common/edge_walk.h"
 #include "common/subgraph.h"
 #include "propagate/propagate.h"
 
@@ -10,19 +10,29 @@ namespace disen::DISEN_BACKEND {
 
 void multiply(const RowTasks& tasks, const SparseProduct& product, FinishRows finish,
               const void* closure) {
+  auto finish_rows = [=](int64_t first, int64_t last, int worker) {
+    if (finish) finish(closure, first, last, worker);
+  };
+  auto adds = [add = product.add, offsets = product.graph.offsets](int64_t row, int64_t begin)
+                  DISEN_LAMBDA { return add && begin == offsets[row]; };
+  if (product.is_halved) {
+    return with_halved_walk(product.graph, product.width, [&](const auto walk) {
+      auto piece = [=](int64_t row, int64_t begin, int64_t end, float* into) DISEN_LAMBDA {
+        auto weight = [&](int64_t edge, int64_t) DISEN_LAMBDA { return product.weight[edge]; };
+        walk.sum(begin, end, product.x, weight, into, adds(row, begin));
+      };
+      tasks.sum(product.out, product.width, piece, finish_rows);
+    });
+  }
   with_gather(product.graph, product.heads, product.width, [&](const auto gather) {
-    tasks.sum(
-        product.out, product.heads * product.width,
-        [gather, product](int64_t row, int64_t begin, int64_t end, float* into) DISEN_LAMBDA {
-          gather.sum(begin, end, product.weight + begin * product.heads, product.x, into,
-                     product.add && begin == product.graph.offsets[row]);
-        },
-        [=](int64_t first, int64_t last, int worker) {
-          if (finish) finish(closure, first, last, worker);
-        },
-        [&](int64_t first, int64_t last) {
-          gather.sum_rows(first, last, product.weight, product.x, product.out, product.add);
-        });
+    auto piece = [=](int64_t row, int64_t begin, int64_t end, float* into) DISEN_LAMBDA {
+      gather.sum(begin, end, product.weight + begin * product.heads, product.x, into,
+                 adds(row, begin));
+    };
+    auto run = [&](int64_t first, int64_t last) {
+      gather.sum_rows(first, last, product.weight, product.x, product.out, product.add);
+    };
+    tasks.sum(product.out, product.heads * product.width, piece, finish_rows, run);
   });
 }
 

@@ -11,7 +11,8 @@ struct SparseProduct {
   const float* weight;
   const float* x;
   float* out;
-  bool add = false;  // on top of what out holds
+  bool add = false;        // on top of what out holds
+  bool is_halved = false;  // whether x is in bfloat16, as EdgeWalk reads it. That needs one head
 };
 
 using FinishRows = void (*)(const void* closure, int64_t first, int64_t last, int worker);

@@ -1,12 +1,10 @@
-// The softmax loss, on InfoNCE's sweep. No table is copied or normalised as a whole.
+// The softmax loss, on InfoNCE's sweep, between two sparse products.
 //
-// A worker packs one group's items, which then stay in its cache with their gradient, and takes the
-// group's users a block at a time: their sweep, their positives and their finished gradient. A last
-// pass over the transposed graph gives the items their positives.
-#include "common/gather.h"
-#include "common/row.h"
-#include "common/row_sums.h"
+// The first gives each user the mean of its items. A worker then packs one group's items, which
+// stay in its cache with their gradient, and sweeps the group's users a block at a time. The second
+// product, over the transposed graph, gives the items their users.
 #include "contrast/contrast_cpu.h"
+#include "propagate/gathered_cpu.h"
 #include "softmax_loss/softmax_loss.h"
 #include "unit/unit_cpu.h"
 
@@ -17,38 +15,59 @@ namespace {
 struct Tables {
   float* item_inverse;  // 1 / norm
   float* totals;        // of each user's edges' weights
-  float* losses;        // of the present users
+  float* losses;        // of the present users. At first, minus the mean of their items' biases
   float* pulls;         // a user's share of the mean, over its total
   float* scaled_pulls;  // the same, times -1 / (t * norm)
+  float* positives;     // the mean of each user's items' unit vectors, in its gradient's place
+  float* edge_weights;  // of one sparse product, and then of the other
   int32_t* dealt;       // the present users, in the order of dealing
   int64_t present = 0;
   float inverse_weight = 0;  // of all of them
 
   Tables(Context& context, const SoftmaxLossArgs& args) {
     const Csr& graph = args.graph;
-    const int64_t width = args.width;
-    item_inverse = scratch<float>(context, graph.columns + 4 * graph.rows);
+    item_inverse = scratch<float>(context, graph.columns + 4 * graph.rows + graph.edges);
     totals = item_inverse + graph.columns, losses = totals + graph.rows;
     pulls = losses + graph.rows, scaled_pulls = pulls + graph.rows;
+    edge_weights = scaled_pulls + graph.rows;
+    positives =
+        args.grad_users ? args.grad_users : scratch<float>(context, graph.rows * args.width);
     dealt = scratch<int32_t>(context, graph.rows);
-    for_rows(context, graph.columns, width, [&](int64_t item) {
-      const float* row = args.items + item * width;
-      item_inverse[item] = inverse_norm(dot(row, row, width));
-    });
-    for_rows(context, graph.rows, width, [&](int64_t user) {
-      const float* weights = args.weight + graph.offsets[user];
-      Vec sum{};
-      for_vectors(graph.offsets[user + 1] - graph.offsets[user],
-                  [&](int64_t at, auto part) { sum += part.load(weights + at); });
-      totals[user] = sum_lanes(sum), pulls[user] = scaled_pulls[user] = 0;
-      if (totals[user] == 0 && args.grad_users) clear(args.grad_users + user * width, width);
-    });
+    form_positives(context, args);
     double weight = 0;
     for (int64_t place = 0; place < graph.rows; ++place) {
       const int64_t user = id_at(args.user_order, place);
       if (totals[user] != 0) dealt[present++] = user, weight += weight_of(args, user);
     }
     if (weight != 0) inverse_weight = 1 / weight;
+  }
+
+ private:
+  void form_positives(Context& context, const SoftmaxLossArgs& args) {
+    const Csr& graph = args.graph;
+    const int64_t width = args.width;
+    Gathered items(context, graph, width, args.bf16);
+    items.hold(args.items, width, [&](int64_t item) {
+      const float* row = args.items + item * width;
+      item_inverse[item] = inverse_norm(dot(row, row, width));
+    });
+    for_rows(context, graph.rows, width, [&](int64_t user) {
+      const int64_t begin = graph.offsets[user], end = graph.offsets[user + 1];
+      Vec sum{};
+      for_vectors(end - begin,
+                  [&](int64_t at, auto part) { sum += part.load(args.weight + begin + at); });
+      totals[user] = sum_lanes(sum), pulls[user] = scaled_pulls[user] = 0;
+      const float part = totals[user] != 0 ? 1 / totals[user] : 0;
+      double bias = 0;
+      for (int64_t edge = begin; edge < end; ++edge) {
+        const float weight = args.weight[edge] * part;
+        edge_weights[edge] = weight * item_inverse[graph.cols[edge]];
+        if (args.bias) bias += weight * args.bias[graph.cols[edge]];
+      }
+      losses[user] = -bias;
+    });
+    multiply(RowTasks::gathering(context, graph, width, width * kStreamCost),
+             items.product(graph, edge_weights, positives));
   }
 };
 
@@ -94,15 +113,13 @@ class Worker {
     if (count <= 0) return;
     const float inverse_temperature = args_.inverse_temperature;
     int64_t ids[kBlock];
-    float inverse[kBlock], pull[kBlock], positive_bias[kBlock];
+    float inverse[kBlock], pull[kBlock];
     for (int64_t i = 0; i < count; ++i) {
       ids[i] = tables_->dealt[(first + i) * args_.groups + group_];
       prefetch(args_.users + ids[i] * width_, width_);
-      __builtin_prefetch(args_.graph.offsets + ids[i]);
     }
     for (int64_t i = 0; i < count; ++i) {
-      const int64_t edge = args_.graph.offsets[ids[i]];
-      __builtin_prefetch(args_.graph.cols + edge), __builtin_prefetch(args_.weight + edge);
+      prefetch(tables_->positives + ids[i] * width_, width_);
       const float* row = args_.users + ids[i] * width_;
       inverse[i] = inverse_norm(dot(row, row, width_));
       scale_row(units_ + i * width_, row, inverse[i], width_);
@@ -116,15 +133,14 @@ class Worker {
     const float scale = inverse_temperature * kLog2E;
     const Normaliser norm =
         is_rounded_ ? rounded.sweep(scale, work) : sweep(keys_, count, scale, true, work);
-    float *expected = queries_, *positives = mean_;
+    float* expected = queries_;
     if (learns) transpose(mean_, kBlock, width_, count, expected, width_);
-    mean_positives(ids, count, positives, positive_bias);
 
     for (int64_t i = 0; i < count; ++i) {
       const int64_t user = ids[i];
-      const float *unit = units_ + i * width_, *positive = positives + i * width_;
+      const float *unit = units_ + i * width_, *positive = tables_->positives + user * width_;
       tables_->losses[user] = (norm.top[i] - dot(unit, positive, width_)) * inverse_temperature +
-                              logf(norm.total[i]) + (top_bias_ - positive_bias[i]);
+                              logf(norm.total[i]) + (top_bias_ + tables_->losses[user]);
       if (!learns) continue;
       const float share = weight_of(args_, user) * tables_->inverse_weight;
       pull[i] = share * inverse_temperature;
@@ -181,40 +197,6 @@ class Worker {
   int64_t size(int64_t group) const { return members(args_.graph.columns, group, args_.groups); }
   int64_t item(int64_t key) const { return id_at(args_.item_order, key * args_.groups + group_); }
 
-  // Each user's weighted mean of its items' unit vectors, and of their biases.
-  void mean_positives(const int64_t* ids, int64_t count, float* means, float* biases) const {
-    constexpr int kAhead = 12;
-    const int64_t* offsets = args_.graph.offsets;
-    const int32_t* cols = args_.graph.cols;
-    const float *weights = args_.weight, *items = args_.items, *bias = args_.bias;
-    const float* inverse = tables_->item_inverse;
-    with_rows(width_, [&](const auto rows) {
-      // The users are far apart, so the prefetches follow a cursor of their own.
-      int64_t next = 0, ahead = 0, stop = 0;
-      auto fetch = [&]() DISEN_LAMBDA {
-        if (ahead == stop) {
-          if (next == count) return;
-          ahead = offsets[ids[next]], stop = offsets[ids[next] + 1], ++next;
-        }
-        rows.fetch(items + cols[ahead++] * rows.width());
-      };
-      for (int i = 0; i < kAhead; ++i) fetch();
-      for (int64_t i = 0; i < count; ++i) {
-        const float part = 1 / tables_->totals[ids[i]];
-        auto sum = rows.start(means + i * width_);
-        double mean_bias = 0;
-        for (int64_t edge = offsets[ids[i]], end = offsets[ids[i] + 1]; edge < end; ++edge) {
-          fetch();
-          const float weight = weights[edge] * part;
-          rows.add(sum, weight * inverse[cols[edge]], items + cols[edge] * rows.width());
-          if (bias) mean_bias += weight * bias[cols[edge]];
-        }
-        rows.finish(sum, means + i * width_);
-        biases[i] = mean_bias;
-      }
-    });
-  }
-
   const SoftmaxLossArgs& args_;
   const Tables* tables_;
   const int64_t width_, padded_;
@@ -267,12 +249,8 @@ void finish_items(Context& context, const SoftmaxLossArgs& args, const Tables& t
   }
   auto finish = [&](int64_t first, int64_t last, int) {
     for (int64_t item = first; item < last; ++item) {
-      const float *row = args.items + item * width, inverse = tables.item_inverse[item];
-      float* grad = args.grad_items + item * width;
-      const float radial = dot(grad, row, width) * inverse * inverse;
-      for_vectors(width, [&](int64_t at, auto part) {
-        part.store(grad + at, (part.load(grad + at) - part.load(row + at) * radial) * inverse);
-      });
+      through_norm(args.grad_items + item * width, args.items + item * width,
+                   tables.item_inverse[item], width);
       if (!args.grad_bias) continue;
       double pulled = 0;
       for (int64_t edge = graph.offsets[item]; edge < graph.offsets[item + 1]; ++edge) {
@@ -281,18 +259,14 @@ void finish_items(Context& context, const SoftmaxLossArgs& args, const Tables& t
       args.grad_bias[item] -= pulled;
     }
   };
-  const auto tasks = RowTasks::gathering(context, graph, width, width * kStreamCost);
-  with_gather(graph, 1, width, [&](const auto gather) {
-    auto piece = [&, gather](int64_t item, int64_t begin, int64_t end, float* into) DISEN_LAMBDA {
-      float weights[kTaskEdges];
-      for (int64_t edge = begin; edge < end; ++edge) {
-        weights[edge - begin] =
-            args.transposed_weight[edge] * tables.scaled_pulls[graph.cols[edge]];
-      }
-      gather.sum(begin, end, weights, args.users, into, begin == graph.offsets[item]);
-    };
-    tasks.sum(args.grad_items, width, piece, finish);
+  for_rows(context, graph.edges, 1, [&](int64_t edge) {
+    tables.edge_weights[edge] =
+        args.transposed_weight[edge] * tables.scaled_pulls[graph.cols[edge]];
   });
+  Gathered users(context, graph, width, args.bf16);
+  users.hold(args.users, width);
+  multiply(RowTasks::gathering(context, graph, width, width * kStreamCost),
+           users.product(graph, tables.edge_weights, args.grad_items, true), finish);
 }
 
 }  // namespace

@@ -14,4 +14,12 @@ DISEN_INLINE void unit_backward_row(float* grad, const float* unit, float invers
   });
 }
 
+// The same from x itself.
+DISEN_INLINE void through_norm(float* grad, const float* x, float inverse, int64_t width) {
+  const float radial = dot(grad, x, width) * inverse;
+  for_vectors(width, [&](int64_t at, auto part) {
+    part.store(grad + at, (part.load(grad + at) - part.load(x + at) * inverse * radial) * inverse);
+  });
+}
+
 }  // namespace disen::DISEN_BACKEND

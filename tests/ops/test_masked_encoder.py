@@ -74,8 +74,24 @@ def test_hubs_loops_and_edges_within_a_side(device, threads, symmetric, users):
     assert_parity(hub_graph(symmetric), leaves(users, 13_000 - users, 9), device, rows=rows)
 
 
+@pytest.mark.parametrize("masks", [{}, {"local_mask": False}])
+@pytest.mark.parametrize("kind", ["apart", "shared", "equal entries", "one zero"])
+def test_wide_rows_with_few_intents(device, masks, kind):
+    """The intents' mask is then computed within the prototypes' span, whatever its rank is."""
+    graph = random_graph("skewed", 70, 40).bipartite().normalized()
+    *tables, first, second = leaves(70, 40, 96, intents=3)
+    first, second = 8 * first, 8 * second
+    if kind == "shared":
+        second = first
+    if kind == "equal entries":
+        first[:, 0], first[:, 1], second[:, 2] = 0.1, 0.03, 0.07
+    if kind == "one zero":
+        first[:, 1] = 0
+    assert_parity(graph, [*tables, first, second], device, rows=torch.tensor([7, 99]), **masks)
+
+
 @pytest.mark.parametrize("isa", native.library.available_isas())
-@pytest.mark.parametrize("width", [64, 128, 192])
+@pytest.mark.parametrize("width", [64, 128, 192, 256, 320])
 def test_autocast_reads_neighbours_in_bfloat16(isa, width):
     graph = Graph.from_torch((torch.rand(150, 130) < 0.5).float()).bipartite().normalized()
     inputs = graph, leaves(150, 130, width), 2, torch.tensor([7, 200])

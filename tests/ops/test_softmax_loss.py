@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from disen_ops import Graph, randomness, reference, softmax_loss
+from disen_ops import Graph, native, randomness, reference, softmax_loss
 from disen_ops.backends.selfcheck import converted, norm_gap, outcome, truth
 from tests.conftest import on_backend
 from tests.parity import (
@@ -135,6 +135,19 @@ def test_products_in_16_bits(device, width):
     with torch.autocast(device, torch.bfloat16):
         found = run("softmax_loss", device, **arguments)
     assert norm_gap(found, truth("softmax_loss", arguments)) < (1 + 1 / 0.2) / 256
+
+
+@pytest.mark.parametrize("isa", native.library.available_isas())
+@pytest.mark.parametrize("width", [64, 192])
+def test_neighbours_in_16_bits(isa, width):
+    is_edge = torch.rand(90, 5_000) < 0.12
+    is_edge[0], is_edge[1] = True, False
+    graph = Graph.from_torch(is_edge.float())
+    for each in (graph, graph.T):  # a hub on either side
+        arguments = problem(each, width, negatives=45, **extras(each))
+        with on_backend(isa), torch.autocast("cpu", torch.bfloat16):
+            found = run("softmax_loss", "cpu", **arguments)
+        assert norm_gap(found, truth("softmax_loss", arguments)) < 1 / 256
 
 
 @pytest.mark.parametrize("factor", [1, 3])
