@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from disen_ops.common.team import ALONE, Team
 from disen_ops.models import Config, Model
 from disen_ops.runs import outputs, saving
 from disen_ops.runs.run_folder import RunFolder
@@ -37,6 +38,7 @@ def fit(
     refit: bool | None = None,
     callback: "Callback | None" = None,
     alone: bool = False,
+    gather: bool = True,
     **settings: Any,
 ) -> Recommender:
     """Trains a model, keeps its best validation epoch, and compares it with the baselines.
@@ -58,6 +60,8 @@ def fit(
             default it does, unless the data came with a test part.
         callback: called with each epoch's record; see `Callback`.
         alone: under torchrun, train in this process and not together with the other ranks.
+        gather: under torchrun, end by giving every rank the whole run. If that would not fit, say
+            False: the result then has only its `metrics` and `history` to offer, and `out` has all.
         settings: fields of the model's config and of `DataOptions`.
     """
     from disen_ops.runs.job import Job
@@ -66,24 +70,22 @@ def fit(
     # None of these is needed to load a run.
     from disen_ops.training.plan import Request
 
-    shared = distributed.launched() and not alone
+    team = ALONE
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
-        if shared:
-            device = stack.enter_context(distributed.joined(str(device)))
+        if distributed.launched() and not alone:
+            device, team = stack.enter_context(distributed.joined(str(device))), Team.of_job()
             if distributed.restarted() and out is not None:
                 resume |= overwrite or "metrics.json" not in RunFolder(out).manifest()
-        job = Job(None if out is None else RunFolder(out), checked_device(device), shared=shared)
+        job = Job(None if out is None else RunFolder(out), checked_device(device), team)
         ending = {"compare": compare, "refit": refit}
         asked = model, config, preset, seed, settings
-        request = Request((data, other), *asked, job.device, ending, shared, split_seed)
+        request = Request((data, other), *asked, job.device, ending, team, split_seed)
         stack.enter_context(job.started(request, resume=resume, overwrite=overwrite))
         run, best_epoch, steps = job.train(callback, Recommender)
         job.finish(run, best_epoch, steps)
-        if job.folder and job.out:
-            saving.stage_result(run, job.folder)
-            job.commit()
-            saving.remember(run, job.out.snapshot())
+        if gather:
+            run.gather()
     outputs.warn_of_out_of_date(run)
     return run
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import typer
 
-from disen_ops.cli import demo, doctor, runs, study, train, tune
+from disen_ops.cli import demo, doctor, host, runs, study, train, tune
 from disen_ops.common import startup
 from disen_ops.common.errors import Notice
 
@@ -38,6 +38,8 @@ for command in (
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    if isinstance(message, Notice) and host.is_later_rank():  # the first rank says the same
+        return
     line = message.with_flags if isinstance(message, Notice) else f"warning: {message}"
     print(line, file=sys.stderr)
 

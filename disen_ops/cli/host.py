@@ -67,6 +67,11 @@ def spare_pandas() -> None:
         sys.meta_path.remove(_NoPandas)
 
 
+def is_later_rank() -> bool:
+    """Whether this is one of torchrun's ranks, and not the first, which speaks for all."""
+    return "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK", "0") != "0"
+
+
 def _schedule_rank() -> None:
     if sys.platform == "linux":
         # Else gloo's socket thread can preempt its own sender, and stall it for a time slice.

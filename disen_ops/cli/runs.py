@@ -1,9 +1,10 @@
 """The commands that read a run folder."""
 
 import collections
+import contextlib
 import json
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -41,10 +42,33 @@ def _note(text: str) -> None:
 def _load(run: Path, device: str = "cpu", model: str | None = None) -> "Recommender":
     from disen_ops.api import load
 
-    recommender = load(run, model=model, device=device)
+    return _noted(load(run, model=model, device=device), run)
+
+
+def _noted(recommender: "Recommender", run: Path) -> "Recommender":
     if not recommender.metrics:
         _note(f"{run} is unfinished; using its best epoch so far")
     return recommender
+
+
+@contextlib.contextmanager
+def _opened(
+    run: Path, device: str, model: str | None, *, may_share: bool
+) -> Iterator["Recommender"]:
+    """A run; or under torchrun, this rank's share of it, which serves only within the block."""
+    from disen_ops.common.team import Team
+    from disen_ops.runs.run_folder import RunFolder
+    from disen_ops.runs.saving import read_share
+    from disen_ops.serving.recommender import Recommender
+    from disen_ops.training import distributed
+    from disen_ops.training.resources import checked_device
+
+    if not (may_share and distributed.launched()):
+        yield _load(run, device, model)
+        return
+    with host.as_rank(distributed.stopped), distributed.joined(device) as own:
+        parts = RunFolder(run), model, checked_device(own), Team.of_job()
+        yield _noted(read_share(Recommender, *parts), run)
 
 
 def _ids(file: Path | None, known: Iterable[Sequence[str]]) -> list[str] | None:
@@ -115,17 +139,21 @@ def recommend(
             "say who to recommend for: --user or --users, or --all, or --item for someone new"
         )
     _check_format(file_format)
-    loaded = _load(run, device, model)
-    listed = _ids(users, (problem.domain.user_ids for problem in loaded.problems))
-    asked = None if everyone else [*(user or ()), *(listed or ())]
-    only = _item_ids(items, loaded)
-    how: dict[str, Any] = {"exclude": _item_ids(exclude, loaded), "domain": domain, "using": using}
-    if item:
-        found = loaded.recommend_new(item, k, among=only, repeats=repeats, **how)
-    else:
-        found = loaded.recommend(asked, k, only, repeats=repeats, **how)
+    with _opened(run, device, model, may_share=everyone) as loaded:
+        listed = _ids(users, (problem.domain.user_ids for problem in loaded.problems))
+        asked = None if everyone else [*(user or ()), *(listed or ())]
+        only, excluded = _item_ids(items, loaded), _item_ids(exclude, loaded)
+        how: dict[str, Any] = {"exclude": excluded, "domain": domain, "using": using}
+        if item:
+            found = loaded.recommend_new(item, k, among=only, repeats=repeats, **how)
+        else:
+            found = loaded.recommend(asked, k, only, repeats=repeats, **how)
+        found = found.joined(loaded.problems[loaded.side(domain)].split.axis)
     sides = loaded.catalogues_for(repeats)
-    _print(found, file_format, lambda name: sides[loaded.side(name)].pick(using) != "popularity")
+    if not (everyone and host.is_later_rank()):
+        _print(
+            found, file_format, lambda name: sides[loaded.side(name)].pick(using) != "popularity"
+        )
 
 
 def similar(

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import inspect
 import json
-import os
 import typing
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -108,13 +107,14 @@ def train(model: Model, data: Data, other: Other = None, **options: Any) -> None
     if model in MODELS:
         host.spare_pandas()
     config, is_rank = settings_of(options), distributed.launched()
-    display = TrainingDisplay(quiet=is_rank and os.environ["RANK"] != "0")
+    display = TrainingDisplay(quiet=host.is_later_rank())
     try:
         with (
             host.as_rank(distributed.stopped) if is_rank else contextlib.nullcontext(),
             display.shown(),
         ):
-            trained = fit(data, other, model=model, config=config, callback=display, **options)
+            options |= {"model": model, "config": config, "callback": display, "gather": False}
+            trained = fit(data, other, **options)
     except KeyboardInterrupt:
         raise KeyboardInterrupt("the same command with --resume continues it") from None
     except FloatingPointError as error:

@@ -1,4 +1,4 @@
-"""What torchrun's ranks exchange. All ranks must make the same calls, in the same order."""
+"""Sums of tensors over torchrun's ranks, which must all make the same calls in the same order."""
 
 import contextlib
 import contextvars
@@ -14,7 +14,7 @@ _together = contextvars.ContextVar("together", default=False)
 
 @contextlib.contextmanager
 def together(wanted: bool = True) -> Iterator[None]:
-    """Meanwhile, all ranks run the same code, so work that can be divided among them is."""
+    """Meanwhile, all ranks compute one loss, each on its part of the batch."""
     token = _together.set(wanted)
     try:
         yield
@@ -26,11 +26,15 @@ def are_together() -> bool:
     return not torch.compiler.is_compiling() and _together.get()
 
 
-def add_up(tensors: Sequence[Tensor]) -> None:
-    """Replaces each contiguous tensor by its sum over the ranks."""
-    needs_gpu = dist.get_backend() == "nccl"
-    sent = [tensor.cuda() if needs_gpu else tensor for tensor in tensors]
-    for work in [dist.all_reduce(tensor, async_op=True) for tensor in sent]:
+def on_wire(tensor: Tensor) -> Tensor:
+    """Where the back end can send it from."""
+    return tensor.cuda() if dist.get_backend() == "nccl" else tensor
+
+
+def add_up(tensors: Sequence[Tensor], how: str = "SUM") -> None:
+    """Replaces each contiguous tensor by its sum over the ranks; or by its "MAX" or "MIN"."""
+    sent, reduction = list(map(on_wire, tensors)), getattr(dist.ReduceOp, how)
+    for work in [dist.all_reduce(tensor, reduction, async_op=True) for tensor in sent]:
         work.wait()
     for tensor, summed in zip(tensors, sent, strict=True):
         if tensor is not summed:
@@ -65,17 +69,3 @@ def joined(own: Tensor) -> Tensor:
         for others in (counts[:rank], counts[rank + 1 :])
     )
     return total(torch.cat([before, own, after]))
-
-
-def own_stretch(costs: Tensor) -> slice:
-    """This rank's part of some tasks, when each takes a stretch of about the same cost."""
-    rank, ranks, ends = dist.get_rank(), dist.get_world_size(), costs.cumsum(0)
-    owners = (ends - 1).clamp(min=0) * ranks // costs.sum().clamp(min=1)
-    return slice(int((owners < rank).sum()), int((owners <= rank).sum()))
-
-
-def gathered(value: Any) -> list[Any]:
-    """Each rank's value."""
-    everyone: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(everyone, value)
-    return everyone

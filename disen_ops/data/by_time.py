@@ -3,10 +3,14 @@
 Neither divides a session: events of one user that follow each other within half an hour.
 """
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from disen_ops.common.team import Team
+from disen_ops.data.read.values import Floats
 from disen_ops.data.timeline import TEST, TRAIN, VALID, Timeline, as_date, quantile
 
 ENOUGH_USERS = 50
@@ -23,9 +27,10 @@ Shares = tuple[float, float]
 """Of the events, for validation and for the test."""
 
 
-def _pause(times: Tensor) -> float:
+def _pause(timeline: Timeline) -> float:
     """The longest gap within a session. It is shorter where the times only count the events."""
-    return min(_PAUSE, (quantile(times, 0.99) - quantile(times, 0.01)) / 10_000)
+    start, end = (quantile(timeline.times, share, timeline.axis.team) for share in (0.01, 0.99))
+    return min(_PAUSE, (end - start) / 10_000)
 
 
 def _sessions(users: Tensor, times: Tensor, pause: float) -> tuple[Tensor, Tensor]:
@@ -37,26 +42,40 @@ def _sessions(users: Tensor, times: Tensor, pause: float) -> tuple[Tensor, Tenso
     return order, begins
 
 
-def dates_of(times: Tensor, shares: Shares) -> list[float]:
+def dates_of(times: Tensor, shares: Shares, team: Team) -> list[float]:
     """When validation and the test begin. A part with no share begins where the next does."""
-    distinct, counts = np.unique(times.numpy(), return_counts=True)
-    later, gaps = len(times) - counts.cumsum()[:-1], np.diff(distinct)
-    dates = []
-    for share in (sum(shares), shares[1]):
-        if not share or not len(gaps):
-            dates.append(np.inf)
-            continue
-        misses = np.abs(later - share * len(times))
-        near = np.flatnonzero(misses <= max(_LEEWAY * share * len(times), misses.min()))
-        quietest = near[np.lexsort((misses[near], -gaps[near]))[0]]
-        dates.append(float(distinct[quietest + 1]))
-    return dates
+    return [_date(times, share, team) if share else np.inf for share in (sum(shares), shares[1])]
+
+
+def _date(times: Tensor, share: float, team: Team) -> float:
+    """The end of the longest gap that leaves about this share of the events after it."""
+    total = team.sum(len(times))
+    wanted, leeway = share * total, _LEEWAY * share * total
+    ends = math.floor(total - wanted - leeway) - 1, math.ceil(total - wanted + leeway)
+    low, high = (team.nth(times.numpy(), min(max(end, 0), total - 1)) for end in ends)
+    distinct, later = _moments(times.numpy(), low, high, team)
+    if not len(gaps := np.diff(distinct)):
+        return np.inf
+    misses = np.abs(later[:-1] - wanted)
+    near = np.flatnonzero(misses <= max(leeway, misses.min()))
+    quietest = near[np.lexsort((misses[near], -gaps[near]))[0]]
+    return float(distinct[quietest + 1])
+
+
+def _moments(times: Floats, low: float, high: float, team: Team) -> tuple[Floats, Floats]:
+    """The team's distinct times within bounds, and the next on each side; and the events after."""
+    low = team.max(float(times.max(where=times < low, initial=-np.inf)))
+    high = team.min(float(times.min(where=times > high, initial=np.inf)))
+    own = np.unique(times[(times >= low) & (times <= high)], return_counts=True)
+    moments, counts = map(np.concatenate, zip(*team.gathered(own), strict=True))
+    distinct, places = np.unique(moments, return_inverse=True)
+    return distinct, team.count(times >= low) - np.bincount(places, counts).cumsum()
 
 
 def by_date(timeline: Timeline, dates: list[float]) -> Timeline:
     """A session that is under way at a date stays with what came before."""
     users, times = timeline.users, timeline.times
-    parts, pause = torch.full_like(timeline.parts, TRAIN), _pause(times)
+    parts, pause = torch.full_like(timeline.parts, TRAIN), _pause(timeline)
     for part, date in zip((VALID, TEST), dates, strict=True):
         is_later = times >= date
         near = ((times >= date - pause) & (times < date + _LONGEST_SESSION * pause)).nonzero()[:, 0]
@@ -73,15 +92,18 @@ def in_words(dates: list[float]) -> str:
 
 def latest(timeline: Timeline, shares: Shares, generator: torch.Generator) -> Timeline:
     """Each user's last sessions. Where few users have two, only equal times stay together."""
-    order, begins = _sessions(timeline.users, timeline.times, _pause(timeline.times))
-    users, events = timeline.users[order], timeline.users.bincount(minlength=timeline.shape[0])
-    if (users[begins].bincount() > 1).sum() < min(ENOUGH_USERS, len(events) / 2):
+    order, begins = _sessions(timeline.users, timeline.times, _pause(timeline))
+    users, events = timeline.users[order], timeline.lengths()
+    axis, has_two = timeline.axis, users[begins].bincount() > 1
+    if axis.team.count(has_two) < min(ENOUGH_USERS, axis.length(len(events)) / 2):
         order, begins = _sessions(timeline.users, timeline.times, 0)
     starts = begins.nonzero()[:, 0]
     sizes, owners = starts.diff(append=torch.tensor([len(order)])), users[starts]
     earlier = starts - (events.cumsum(0) - events)[owners]
     # A session goes where a random event of it would, so the shares hold for short histories too.
-    rounding = torch.rand(len(events), generator=generator, dtype=torch.float64)
+    rounding = axis.cut(
+        torch.rand(axis.length(len(events)), generator=generator, dtype=torch.float64)
+    )
     left = 1 - (earlier + rounding[owners] * sizes) / events[owners]
     of_session = torch.full_like(starts, TRAIN, dtype=torch.int8)
     for part, share in ((VALID, sum(shares)), (TEST, shares[1])):

@@ -10,16 +10,19 @@ import torch
 from torch import Tensor
 
 from disen_ops.common.errors import DataError, Option
+from disen_ops.common.team import ALONE, Team
 from disen_ops.data import by_time
+from disen_ops.data.division import divided
 from disen_ops.data.growing import pooled_domain
 from disen_ops.data.holdout import described, has_enough_to_judge
 from disen_ops.data.options import DataOptions
 from disen_ops.data.read.columns import BOTH_IDS
 from disen_ops.data.read.folders import part_files
 from disen_ops.data.research import read_research
-from disen_ops.data.split import PARTS, CrossSplit, Split
+from disen_ops.data.split import PARTS, CrossSplit, Split, overlap_of
 from disen_ops.data.timeline import window_of
 from disen_ops.graph import Graph
+from disen_ops.graph.share import gathered_rows
 
 _JUDGED_USERS = 3000
 _JUDGING_ALL = {
@@ -41,7 +44,7 @@ def cdrib_sibling(folder: Path) -> Path | None:
     return sibling if is_pair else None
 
 
-def read_cdrib(folder: Path) -> CrossSplit:
+def read_cdrib(folder: Path, team: Team = ALONE) -> CrossSplit:
     """Reads `<a>_<b>` as domain a, and its sibling `<b>_<a>` as domain b.
 
     Only ids up to the highest held-out one are the same people in both. Users above it get their
@@ -53,25 +56,32 @@ def read_cdrib(folder: Path) -> CrossSplit:
             f" {folder} is neither"
         )
     domains = [
-        dataclasses.replace(read_research(f), name=f.name.partition("_")[0])
+        dataclasses.replace(read_research(f, None, team), name=f.name.partition("_")[0])
         for f in (folder.resolve(), sibling)
     ]
-    held_out = [(d.valid.degrees() + d.test.degrees()).nonzero()[:, 0] for d in domains]
+    held_out = [
+        d.axis.joined(d.valid.degrees() + d.test.degrees()).nonzero()[:, 0] for d in domains
+    ]
     if not all(map(len, held_out)):
         raise DataError(f"{folder} and {sibling} both need held-out users, which mark the overlap")
     count = int(torch.cat(held_out).max()) + 1
-    for domain, cold in zip(domains, held_out, strict=True):
-        if count > len(domain.user_ids) or domain.user_ids[-1] != str(len(domain.user_ids) - 1):
+
+    def renamed(domain: Split, cold: Tensor) -> Split:
+        ids, trained = domain.all_user_ids(), domain.axis.joined(domain.train.degrees()) > 0
+        if count > len(ids) or ids[-1] != str(len(ids) - 1):
             raise DataError(f"{domain.name} does not number its users as the CDRIB layout does")
-        if len(leaked := cold[domain.train.degrees()[cold] > 0]):
+        if len(leaked := cold[trained[cold]]):
             raise DataError(f"user {leaked[0]} is held out of {domain.name} but trains in it too")
-    a, b = (
-        dataclasses.replace(
-            d, user_ids=[*d.user_ids[:count], *(f"{d.name}:{user}" for user in d.user_ids[count:])]
-        )
-        for d in domains
-    )
-    return CrossSplit((a, b), torch.arange(count)[:, None].repeat(1, 2))
+        ids = [*ids[:count], *(f"{domain.name}:{user}" for user in ids[count:])]
+        return dataclasses.replace(domain, user_ids=domain.axis.cut_ids(ids))
+
+    a, b = map(renamed, domains, held_out)
+    return _together(a, b, torch.arange(count)[:, None].repeat(1, 2))
+
+
+def _together(a: Split, b: Split, shared: Tensor) -> CrossSplit:
+    """If ranks have read them, each person's two histories come to one rank."""
+    return divided(CrossSplit((a, b), shared), b.team if a.team.is_alone else a.team)
 
 
 def cross_split(a: Split, b: Split, options: DataOptions, seed: int) -> CrossSplit:
@@ -107,33 +117,35 @@ def _linked(a: Split, b: Split) -> CrossSplit:
     if a.name == b.name:
         a, b = (dataclasses.replace(d, name=f"{d.name}_{s}") for d, s in ((a, "a"), (b, "b")))
     a, b = pooled_domain(a), pooled_domain(b)
-    numbers = {user: number for number, user in enumerate(b.user_ids)}
-    pairs = [(number, numbers[user]) for number, user in enumerate(a.user_ids) if user in numbers]
+    ids_a, ids_b = a.all_user_ids(), b.all_user_ids()
+    numbers = {user: number for number, user in enumerate(ids_b)}
+    pairs = [(number, numbers[user]) for number, user in enumerate(ids_a) if user in numbers]
     shared = torch.tensor(pairs, dtype=torch.int64).view(-1, 2)
-    active = shared[(a.train.degrees()[shared[:, 0]] > 0) & (b.train.degrees()[shared[:, 1]] > 0)]
+    active = overlap_of(shared, [d.axis.joined(d.train.degrees()) for d in (a, b)])
     if len(active) < 3:
         raise DataError(
             f"{a.name} and {b.name} have {len(active) or 'no'} users in common (their ids look like"
-            f" {a.user_ids[0]!r} and {b.user_ids[0]!r}), and at least 3 are needed; if the user and"
+            f" {ids_a[0]!r} and {ids_b[0]!r}), and at least 3 are needed; if the user and"
             " item columns are swapped, give ",
             *BOTH_IDS,
         )
     judged = active[:: -(-len(active) // _JUDGED_USERS)]
-    if _agreement(a.train.select(judged[:, 0]), b.train.select(judged[:, 1])) < 3:
+    if _agreement(*map(gathered_rows, (a.train, b.train), judged.T)) < 3:
         note = (
             f"the shared users' tastes in {a.name} tell nothing of those in {b.name}; check that"
             " equal ids are the same people"
         )
         told = b.protocol | {"notes": [*b.protocol.get("notes", []), note]}
         b = dataclasses.replace(b, protocol=told)
-    return CrossSplit((a, b), shared)
+    return _together(a, b, shared)
 
 
 def _by_date(data: CrossSplit, shares: by_time.Shares, seed: int) -> CrossSplit | None:
     """Both domains at the same dates. None if, before those, they have no user in common."""
     timelines = [domain.timeline for domain in data.domains if domain.timeline]
     times = torch.cat([timeline.times for timeline in timelines])
-    dates, window = by_time.dates_of(times, shares), window_of(times)
+    team = data.domains[0].team
+    dates, window = by_time.dates_of(times, shares, team), window_of(times, team)
     facts, domains = {"split": "time", "dates": by_time.in_words(dates)}, []
     with contextlib.suppress(DataError):
         for domain, timeline in zip(data.domains, timelines, strict=True):
@@ -155,15 +167,18 @@ def cold_start_split(a: Split, b: Split, *, seed: int, cold_share: float = 0.2) 
 def _with_cold_users(data: CrossSplit, seed: int, cold_share: float) -> CrossSplit:
     if not 0 < cold_share < 1:
         raise DataError(f"the share of cold users must be between 0 and 1, not {cold_share}")
-    active, generator = data.overlap(), torch.Generator().manual_seed(seed)
+    active, generator = data.whole_overlap(), torch.Generator().manual_seed(seed)
     each = min(max(1, round(cold_share * len(active) / 2)), (len(active) - 1) // 2)
     cold = active[torch.randperm(len(active), generator=generator)[: 2 * each]].view(2, each, 2)
     facts = {"split": f"cold start: {cold_share:.0%} of shared users, seed {seed}"}
 
     def held_out(side: int) -> Split:
         domain = data.domains[side]
-        is_cold = torch.isin(domain.train.edges()[0], cold[side, :, side])
-        is_test = _random_half(is_cold, generator)
+        users, degrees = domain.axis, domain.axis.joined(domain.train.degrees())
+        lengths = degrees * torch.isin(torch.arange(len(degrees)), cold[side, :, side])
+        is_cold = (users.cut(lengths) > 0).repeat_interleave(domain.train.degrees())
+        halves = torch.randperm(int(lengths.sum()), generator=generator) % 2 == 0
+        is_test = is_cold.masked_scatter(is_cold, users.cut(halves, lengths))
         kept = ~is_cold, is_cold & ~is_test, is_test
         parts: dict[str, Any] = dict(zip(PARTS, map(domain.train.filtered, kept), strict=True))
         protocol = domain.protocol | facts
@@ -194,8 +209,3 @@ def _agreement(a: Graph, b: Graph) -> float:
     one, other = likeness(a), likeness(b)
     spread = np.sqrt(2 * (one**2).mean() * (other**2).sum())
     return float((one * other).sum() / spread) if spread > 1e-6 else 0.0
-
-
-def _random_half(among: Tensor, generator: torch.Generator) -> Tensor:
-    count = int(among.sum())
-    return among.masked_scatter(among, torch.randperm(count, generator=generator) % 2 == 0)

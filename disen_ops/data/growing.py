@@ -9,9 +9,10 @@ from torch import Tensor
 
 from disen_ops.data.pairs import Pairs, extended, places_of
 from disen_ops.data.problem import Data, domains_of
-from disen_ops.data.split import PARTS, CrossSplit, Split, edges_of, joined
+from disen_ops.data.split import PARTS, CrossSplit, Split, edges_of, joined, no_edges
 from disen_ops.data.timeline import TRAIN
 from disen_ops.graph import Graph
+from disen_ops.graph.share import placed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,12 +49,12 @@ def pooled_domain(domain: Split, parts: Sequence[str] = PARTS[1:]) -> Split:
     if timeline := domain.timeline:
         last = max(map(PARTS.index, parts), default=TRAIN)
         is_moved = (timeline.parts > TRAIN) & (timeline.parts <= last)
-        return domain.divided_as(timeline.learned(last)) if is_moved.any() else domain
-    if not any(domain.part(part).num_edges for part in parts):
+        return domain.divided_as(timeline.learned(last)) if domain.team.any(is_moved) else domain
+    if not any(domain.part(part).total_edges for part in parts):
         return domain
     edges, shape = [edges_of(domain.part(p)) for p in ("train", *parts)], domain.train.shape
-    emptied: dict[str, Any] = dict.fromkeys(parts, Graph.from_edges([], [], shape))
-    return dataclasses.replace(domain, train=joined(edges, shape), **emptied)
+    emptied: dict[str, Any] = dict.fromkeys(parts, no_edges(domain.train))
+    return dataclasses.replace(domain, train=placed(joined(edges, shape), domain.axis), **emptied)
 
 
 def pooled(data: Data, parts: Sequence[str] = PARTS[1:]) -> Data:

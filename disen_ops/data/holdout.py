@@ -1,6 +1,8 @@
 """From events to a `Split`: repeats merged, k-core filters, and the seeded splits."""
 
 import dataclasses
+import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,33 +12,61 @@ from torch import Tensor
 
 from disen_ops.common.errors import DataError, Option
 from disen_ops.data import by_time
+from disen_ops.data.division import axis_of, dealt
 from disen_ops.data.options import DataOptions
 from disen_ops.data.problem import Data, problems_of
 from disen_ops.data.read.events import Events
-from disen_ops.data.split import PARTS, Split
+from disen_ops.data.split import PARTS, Split, active_users, no_edges
 from disen_ops.data.timeline import TEST, TRAIN, VALID, Timeline
 from disen_ops.graph import Graph
+from disen_ops.graph.csr import starts_of
+from disen_ops.graph.share import placed
 
 
 def whole(name: str, events: Events, options: DataOptions) -> Split:
     """All the events as a training part. Their rows are used up, to free their memory."""
+    _deal(events)
+    team, axis = events.team, events.axis
     count, shape = len(events.users), (len(events.user_ids), len(events.item_ids))
     if events.times is None:
         timeline, graph = None, Graph.from_edges(events.users, events.items, shape, events.weights)
-        graph = graph.binary() if events.weights is None else graph
+        graph = placed(graph.binary() if events.weights is None else graph, axis)
     else:
-        earliest = events.times.nan_to_num(neginf=torch.inf).min().item()
-        times = events.times.nan_to_num(neginf=earliest)  # for rows with no time
-        timeline = Timeline.of(events.users, events.items, times, events.weights, shape)
+        times = events.times.numpy()
+        earliest = team.min(float(times.min(where=times > -np.inf, initial=np.inf)))
+        columns = (
+            events.users,
+            events.items,
+            events.times.clamp(min=earliest),
+        )  # for those with none
+        timeline = Timeline.of(*columns, events.weights, shape, axis=axis)
+        del times, columns
         graph = timeline.graph(TRAIN)
     events.users = events.items = events.times = torch.zeros(0)
-    _count(events.protocol["dropped"], "repeated", count - graph.num_edges)
+    _count(events.protocol["dropped"], "repeated", team.sum(count - graph.num_edges))
     graph, keep = _core(graph, events, options, name)
     if keep is not None:
-        _count(events.protocol["dropped"], "below the minimum interactions", int((~keep).sum()))
+        _count(events.protocol["dropped"], "below the minimum interactions", team.count(~keep))
         timeline = timeline and timeline.narrowed(keep, graph)
-    none, ids = Graph.from_edges([], [], graph.shape), (events.user_ids, events.item_ids)
+    none, ids = no_edges(graph), (events.user_ids, events.item_ids)
     return Split(name, graph, none, none, *ids, events.protocol, True, events.rejected, timeline)
+
+
+def _deal(events: Events, *others: Tensor) -> list[Tensor]:
+    """Gives each of a team some users, with all of their events, and their rows of `others`."""
+    team = events.team
+    if team.is_alone:
+        return list(others)
+    owners = dealt(team.sum(events.users.bincount(minlength=len(events.user_ids))), team)
+    destinations = owners.short().numpy()[events.users.numpy()]
+    order = torch.from_numpy(destinations.argsort(kind="stable"))
+    counts = torch.from_numpy(np.bincount(destinations, minlength=team.size))
+    for name in ("users", "items", "times", "weights"):
+        if (column := getattr(events, name)) is not None:
+            setattr(events, name, team.exchanged(column[order], counts))
+    events.axis = axis = axis_of(owners, team)
+    events.users, events.user_ids = axis.numbers(events.users), [*axis.cut_ids(events.user_ids)]
+    return [team.exchanged(column[order], counts) for column in others]
 
 
 def held_out(data: Split, options: DataOptions, seed: int) -> Split:
@@ -46,14 +76,14 @@ def held_out(data: Split, options: DataOptions, seed: int) -> Split:
     if timeline is None and kind in ("latest", "time"):
         raise DataError(Option("split", kind), " needs a table with a time column")
     if timeline and kind in (None, "time"):
-        dates = by_time.dates_of(timeline.times, shares)
+        dates = by_time.dates_of(timeline.times, shares, data.team)
         split = data.divided_as(by_time.by_date(timeline, dates))
         if kind or has_enough_to_judge(split, shares):
             return described(split, {"split": "time", "dates": by_time.in_words(dates)}, seed)
         notes.append(f"fewer than {by_time.ENOUGH_USERS} known users return for a split by date")
     if timeline and kind in (None, "latest"):
         split = data.divided_as(by_time.latest(timeline, shares, generator))
-        if kind or split.valid.num_edges or split.test.num_edges:
+        if kind or split.valid.total_edges or split.test.total_edges:
             facts = {"split": "latest", "overstates": by_time.OVERSTATES}
             return described(split, facts, seed, notes)
         notes = ["the times are not used, as too few users have events at different times"]
@@ -77,7 +107,7 @@ def held_out(data: Split, options: DataOptions, seed: int) -> Split:
 def has_enough_to_judge(data: Data, shares: by_time.Shares) -> bool:
     parts = [part for part, share in zip(("valid", "test"), shares, strict=True) if share]
     problems = problems_of(data, torch.device("cpu"))
-    counts = (each.judged(part).degrees().count_nonzero() for each in problems for part in parts)
+    counts = (active_users(each.judged(part)) for each in problems for part in parts)
     return all(count >= by_time.ENOUGH_USERS for count in counts)
 
 
@@ -94,22 +124,23 @@ def split_as_given(
 ) -> Split:
     """`parts` has each source's part. A pair that its ranking would skip is not held out."""
     sizes = torch.tensor(np.diff([0, *events.ends]))
-    part = torch.tensor(parts, dtype=torch.int8).repeat_interleave(sizes)
-    shape, dropped = (len(events.user_ids), len(events.item_ids)), events.protocol["dropped"]
+    (part,) = _deal(events, torch.tensor(parts, dtype=torch.int8).repeat_interleave(sizes))
+    team, dropped = events.team, events.protocol["dropped"]
+    shape = len(events.user_ids), len(events.item_ids)
     pairs, slots = Graph.with_slots(events.users, events.items, shape)
     is_in = torch.zeros(3, pairs.num_edges, dtype=torch.bool)
     is_in[part.long(), slots] = True
-    _count(dropped, "repeated", len(slots) - int(is_in.sum()))
+    _count(dropped, "repeated", team.sum(len(slots) - int(is_in.sum())))
     for earlier, later in [(TRAIN, VALID), (TRAIN, TEST), *[(VALID, TEST)] * mask_valid]:
         _count(
             dropped,
             f"in {PARTS[later]} but also in {PARTS[earlier]}",
-            int((is_in[earlier] & is_in[later]).sum()),
+            team.count(is_in[earlier] & is_in[later]),
         )
         is_in[later] &= ~is_in[earlier]
-    pairs, keep = _core(pairs, events, options, name)
+    pairs, keep = _core(placed(pairs, events.axis), events, options, name)
     if keep is not None:
-        _count(dropped, "below the minimum interactions", int(is_in[:, ~keep].sum()))
+        _count(dropped, "below the minimum interactions", team.count(is_in[:, ~keep]))
 
     def graph(which: int) -> Graph:
         weight = torch.ones(is_in.shape[1], dtype=torch.float32)
@@ -139,20 +170,24 @@ def _core(
     """
     if max(options.min_user_interactions, options.min_item_interactions) <= 1:
         return graph, None
-    rows, cols = graph.edges()
+    (rows, cols), team = graph.edges(), events.team
     alive = torch.arange(len(rows))
     while True:
-        keep = rows.bincount()[rows] >= options.min_user_interactions
-        keep &= cols.bincount()[cols] >= options.min_item_interactions
-        if keep.all():
+        by_user = rows.bincount(minlength=graph.shape[0])
+        by_item = team.sum(cols.bincount(minlength=graph.shape[1]))
+        keep = by_user[rows] >= options.min_user_interactions
+        keep &= by_item[cols] >= options.min_item_interactions
+        if not team.any(~keep):
             break
         rows, cols, alive = rows[keep], cols[keep], alive[keep]
-    if len(rows) == 0:
+    if not by_item.any():
         raise DataError(f"the minimum numbers of interactions leave nothing of {name}; lower them")
-    (users, rows), (items, cols) = (ids.unique(return_inverse=True) for ids in (rows, cols))
-    events.user_ids = [events.user_ids[i] for i in users.tolist()]
-    events.item_ids = [events.item_ids[i] for i in items.tolist()]
-    core = Graph.from_edges(rows, cols, (len(users), len(items)), graph.weight[alive])
+    users, items = by_user > 0, by_item > 0
+    events.user_ids = list(itertools.compress(events.user_ids, users.tolist()))
+    events.item_ids = list(itertools.compress(events.item_ids, items.tolist()))
+    rows, cols = (users.cumsum(0) - 1)[rows], (items.cumsum(0) - 1)[cols]
+    shape, events.axis = (len(events.user_ids), len(events.item_ids)), events.axis.narrowed(users)
+    core = placed(Graph.from_edges(rows, cols, shape, graph.weight[alive]), events.axis)
     return core, torch.zeros(graph.num_edges, dtype=torch.bool).index_fill_(0, alive, True)
 
 
@@ -160,7 +195,9 @@ def _left_out(
     graph: Graph, timeline: Timeline | None, shares: by_time.Shares, generator: torch.Generator
 ) -> Tensor:
     """Each edge's part: a user's last two are held out. Equal or missing times fall at random."""
-    order = torch.randperm(graph.num_edges, generator=generator)
+    users, order = graph.axes[0], torch.randperm(graph.total_edges, generator=generator)
+    if not users.team.is_alone:  # this rank's edges, as they come in that order
+        order = users.cut(order.argsort(), users.joined(graph.degrees())).argsort()
     if timeline:
         order = order[timeline.first_times()[order].argsort(stable=True)]
     order = order[graph.edges()[0][order].argsort(stable=True)]
@@ -173,12 +210,18 @@ def _left_out(
 
 def _at_random(graph: Graph, shares: by_time.Shares, generator: torch.Generator) -> Tensor:
     """Each edge's part. Everyone keeps something to train on."""
-    draws = torch.rand(graph.num_edges, generator=generator, dtype=torch.float32)
-    part, degrees = torch.zeros(graph.num_edges, dtype=torch.int8), graph.degrees()
+    users, degrees = graph.axes[0], graph.degrees()
+    draw = functools.partial(torch.rand, generator=generator, dtype=torch.float32)
+    draws = users.drawn(draw, graph.num_edges, degrees)
+    part = torch.zeros(graph.num_edges, dtype=torch.int8)
     part[draws < sum(shares)] = VALID
     part[draws < shares[1]] = TEST
-    is_all_held = torch.segment_reduce(draws, "max", offsets=graph.offsets) < sum(shares)
-    lost = is_all_held & (degrees > 0)
-    picks = torch.randint(2**62, (int(lost.sum()),), generator=generator) % degrees[lost]
-    part[graph.offsets[:-1][lost] + picks] = TRAIN
+    trained = starts_of(part == TRAIN)[graph.offsets].diff()
+    lost = (trained == 0) & (degrees > 0)
+    picks = users.drawn(
+        lambda count: torch.randint(2**62, (count,), generator=generator),
+        int(lost.sum()),
+        lost.int(),
+    )
+    part[graph.offsets[:-1][lost] + picks % degrees[lost]] = TRAIN
     return part

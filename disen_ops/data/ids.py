@@ -51,7 +51,7 @@ def _listed(values: Any) -> Iterable[Any]:
 
 def _in_microseconds(array: Any) -> Any:
     """Python's times are no finer, and Arrow refuses to round them unless it has pandas."""
-    kind = getattr(array, "type", None)
+    kind: Any = getattr(array, "type", None)
     if getattr(kind, "unit", None) != "ns":
         return array
     import pyarrow as pa  # type: ignore[import-untyped]  # which serving alone never loads

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from disen_ops.common.errors import DataError, Option
+from disen_ops.common.team import ALONE, Team
 from disen_ops.data import published
 from disen_ops.data.cross_domain import cdrib_sibling, cross_split, read_cdrib
 from disen_ops.data.holdout import described, held_out, whole
@@ -32,27 +33,37 @@ def load_data(
     seed: int = 0,
     *,
     domains: int | None = None,
+    team: Team = ALONE,
 ) -> Split | CrossSplit:
-    """One domain or two, as the sources hold; `domains` demands that many."""
+    """One domain or two, as the sources hold; `domains` demands that many.
+
+    Each member of a `team` keeps a share of what it reads. A ready split stays as it is.
+    """
     is_two = second is not None or isinstance(first, CrossSplit)
     if domains == 1 and is_two:
         raise DataError("this model takes one domain, but the data has two")
     if domains is None and not is_two and isinstance(first, str | os.PathLike):
         is_two = cdrib_sibling(first := locate(first)) is not None
     if is_two or domains == 2:
-        return load_domains(first, second, options, seed)
-    return load_split(first, options, seed)
+        return load_domains(first, second, options, seed, team)
+    return load_split(first, options, seed, team)
 
 
-def load_split(source: Any, options: DataOptions | None = None, seed: int = 0) -> Split:
+def load_split(
+    source: Any, options: DataOptions | None = None, seed: int = 0, team: Team = ALONE
+) -> Split:
     """One domain, from a path, a data set's name, a data frame, a scipy matrix or a `Split`."""
     options = options or DataOptions()
     options.refuse(["cold_share"], "one domain")
-    return _load(source, options, seed, is_whole=False)
+    return _load(source, options, seed, team, is_whole=False)
 
 
 def load_domains(
-    first: Any, second: Any = None, options: DataOptions | None = None, seed: int = 0
+    first: Any,
+    second: Any = None,
+    options: DataOptions | None = None,
+    seed: int = 0,
+    team: Team = ALONE,
 ) -> CrossSplit:
     """Two domains: a CDRIB folder or name, or any two sources with users in common."""
     options = options or DataOptions()
@@ -64,7 +75,7 @@ def load_domains(
     # Given both halves of that layout, their equal ids must still not be taken for one person.
     if sibling and (second is None or (len(paths) == 2 and paths[1].resolve() == sibling)):
         options.refuse(_ALL, f"{paths[0]}, which is already split")
-        return read_cdrib(paths[0])
+        return read_cdrib(paths[0], team)
     if second is None:
         raise DataError(
             "DisCo needs two domains: give two sources, or a folder <a>_<b> with <b>_<a> beside it"
@@ -75,7 +86,7 @@ def load_domains(
             SPLIT_OPTIONS, "users who are held out at random, with ", Option("cold_share")
         )
         each = dataclasses.replace(each, split="random")
-    a, b = (_load(source, each, seed, is_whole=True) for source in (first, second))
+    a, b = (_load(source, each, seed, team, is_whole=True) for source in (first, second))
     return cross_split(a, b, options, seed)
 
 
@@ -95,14 +106,14 @@ def locate(source: str | os.PathLike[str]) -> Path:
     raise DataError(f"{source} is not a file, a folder or a data set's name; {hint}")
 
 
-def _load(source: Any, options: DataOptions, seed: int, *, is_whole: bool) -> Split:
+def _load(source: Any, options: DataOptions, seed: int, team: Team, *, is_whole: bool) -> Split:
     if isinstance(source, Split):
         options.refuse(_ALL, "a Split, which is already read and split")
         return source
     path = locate(source) if isinstance(source, str | os.PathLike) else None
     if path and path.is_dir() and "train" in folders.part_files(path):
-        return read_research(path, options)
-    reading = ReadOptions.of(options)
+        return read_research(path, options, team)
+    reading = ReadOptions.of(options, team)
     sources, where = read_source(path or source, reading)
     if options.split == "random" and (options.time_column or options.time_format):
         sources[0].notes.append("the times are not used, as the split is not by time")

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from disen_ops.common.team import ALONE, Team
 from disen_ops.graph import Graph
+from disen_ops.graph.spread import Holding, Sliced, Spread
 
 
 def _none() -> Tensor:
@@ -21,9 +23,19 @@ class Pairs:
     item_ids: Sequence[str] = ()
     users: Tensor = dataclasses.field(default_factory=_none)
     items: Tensor = dataclasses.field(default_factory=_none)
+    team: Team = ALONE
+    """The processes that each have some of the pairs, of any users. All have the same ids."""
 
     def __len__(self) -> int:
         return len(self.users)
+
+    def columns(self) -> Sequence[Sliced]:
+        """The users and the items of the whole team's pairs."""
+        if self.team.is_alone:
+            return self.users, self.items
+        counts = torch.tensor(self.team.gathered(len(self)))
+        holding = Holding(torch.tensor([self.team.rank]), self.team.size, counts)
+        return Spread(self.users, holding), Spread(self.items, holding)
 
     def among(self, user_ids: Sequence[str], item_ids: Sequence[str]) -> Graph:
         """The pairs as a [user_ids, item_ids] graph. Those with any other id are left out."""

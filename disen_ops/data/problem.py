@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from disen_ops.common.team import Team
 from disen_ops.data.split import PARTS, CrossSplit, Split, of_users
 from disen_ops.graph import Graph
-from disen_ops.graph.share import Share
 
 Data = Split | CrossSplit
 
@@ -71,6 +71,11 @@ def domains_of(data: Data) -> tuple[Split, ...]:
     return data.domains if isinstance(data, CrossSplit) else (data,)
 
 
+def team_of(data: Data) -> Team:
+    """The processes that each hold a share of it."""
+    return domains_of(data)[0].team
+
+
 def caveat_of(data: Data) -> str | None:
     """Why the figures on this data overstate, if they do."""
     return next(filter(None, (d.protocol.get("overstates") for d in domains_of(data))), None)
@@ -88,11 +93,11 @@ def problems_of(data: Data, device: torch.device) -> list[Problem]:
 
 def _tamed(graph: Graph) -> Graph:
     """Else one wrong row, or one user who leaves a song on repeat, would take the whole loss."""
-    if isinstance(graph, Share):  # cut from a graph that has been through this
+    team, weights = graph.axes[0].team, graph.weight.cpu().numpy()
+    if team.max(weights.max()) <= HEAVIEST * team.min(weights.min()):
         return graph
-    if graph.weight.max() <= HEAVIEST * graph.weight.min():
-        return graph
-    return graph.with_weight(graph.weight.clamp(max=HEAVIEST * graph.weight.median()))
+    median = team.nth(weights, (graph.total_edges - 1) // 2)
+    return graph.with_weight(graph.weight.clamp(max=HEAVIEST * median))
 
 
 def faded(graph: Graph, domain: Split) -> Graph:

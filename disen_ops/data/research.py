@@ -4,6 +4,7 @@ import dataclasses
 from pathlib import Path
 
 from disen_ops.common.errors import DataError
+from disen_ops.common.team import ALONE, Team
 from disen_ops.data.holdout import split_as_given
 from disen_ops.data.options import SPLIT_OPTIONS, DataOptions
 from disen_ops.data.read import folders
@@ -14,9 +15,9 @@ from disen_ops.data.read.sources import read_file
 from disen_ops.data.split import PARTS, Split
 
 
-def read_research(folder: Path, given: DataOptions | None = None) -> Split:
+def read_research(folder: Path, given: DataOptions | None = None, team: Team = ALONE) -> Split:
     """Reads the train, valid and test files of a folder. Only the first is needed."""
-    options = ReadOptions.of(given or DataOptions())
+    options = ReadOptions.of(given or DataOptions(), team)
     options.refuse(SPLIT_OPTIONS, f"{folder}, which is already split")
     options = dataclasses.replace(options, split="random")  # so that no time is read
     if "train" not in (parts := folders.part_files(folder)):

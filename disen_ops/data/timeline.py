@@ -7,11 +7,13 @@ import math
 from collections.abc import Sequence
 from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from disen_ops.common.team import ALONE, Team
 from disen_ops.graph import Graph, sorted_edges
+from disen_ops.graph.axes import WHOLE, Axis
+from disen_ops.graph.share import placed
 
 TRAIN, VALID, TEST = range(3)
 HALF_LIVES = 1 / 16, 1 / 4, 1.0, 4.0, math.inf
@@ -21,19 +23,21 @@ _MEMORY, _FLOOR = 4.0, 0.01  # the half-life of a history, and what is left of i
 _DATES = 6e8, 4e9  # the seconds from 1989 to 2096
 
 
-def quantile(times: Tensor, share: float) -> float:
-    return float(np.quantile(times.numpy(), share, method="lower"))
+def quantile(times: Tensor, share: float, team: Team) -> float:
+    """Of the whole team's times, rounded down to one of them."""
+    return team.nth(times.numpy(), int(share * (team.sum(len(times)) - 1)))
 
 
-def window_of(times: Tensor) -> float:
+def window_of(times: Tensor, team: Team) -> float:
     """How long a tenth of the events takes, near the end of a log."""
-    end = quantile(times, 0.99)
-    return (end - quantile(times, 0.79)) / 2 or (end - float(times.min())) / 10 or 1.0
+    end = quantile(times, 0.99, team)
+    return (end - quantile(times, 0.79, team)) / 2 or (end - quantile(times, 0, team)) / 10 or 1.0
 
 
-def _end_of(times: Tensor, window: float) -> float:
+def _end_of(times: Tensor, window: float, team: Team) -> float:
     """The last time, but for a few that are far ahead: one typing error would age everything."""
-    return float(times[times <= quantile(times, 0.99) + window].max())
+    usual = times[times <= quantile(times, 0.99, team) + window]
+    return team.max(float(usual.numpy().max(initial=-math.inf)))
 
 
 def as_date(time: float) -> str:
@@ -61,6 +65,8 @@ class Timeline:
     """The unit of ages and half-lives."""
     is_by_date: bool = True
     """Whether all that is held out comes after all training. Only then do histories fade."""
+    axis: Axis = WHOLE
+    """Which of a job's users these are."""
 
     @classmethod
     def of(
@@ -71,6 +77,7 @@ class Timeline:
         weights: Tensor | None,
         shape: tuple[int, int],
         window: float | None = None,
+        axis: Axis = WHOLE,
     ) -> Self:
         """From events in any order, all for training. Equal ones are one, and add their weights."""
         order = torch.from_numpy(times.numpy().argsort())
@@ -81,15 +88,20 @@ class Timeline:
         if weights is not None:
             weights = torch.bincount(is_first.cumsum(0) - 1, weights[order].double()).float()
         order, times = order[is_first], times[is_first]
-        window = window or window_of(times)
+        window = window or window_of(times, axis.team)
         parts = torch.full_like(order, TRAIN, dtype=torch.int8)
         ids = users[order].int(), items[order].int()
-        return cls(*ids, times, weights, parts, shape, _end_of(times, window), window)
+        now = _end_of(times, window, axis.team)
+        return cls(*ids, times, weights, parts, shape, now, window, axis=axis)
+
+    def lengths(self) -> Tensor:
+        """How many events each user has."""
+        return self.users.bincount(minlength=self.shape[0])
 
     def divided(self, parts: Tensor, *, is_by_date: bool = True) -> Self:
         """The same events in other parts."""
-        trained = self.times[parts == TRAIN]
-        now = _end_of(trained, self.window) if len(trained) else self.now
+        trained, team = self.times[parts == TRAIN], self.axis.team
+        now = _end_of(trained, self.window, team) if team.sum(len(trained)) else self.now
         return dataclasses.replace(self, parts=parts, now=now, is_by_date=is_by_date)
 
     def learned(self, last: int) -> Self:
@@ -107,7 +119,7 @@ class Timeline:
     ) -> "Timeline":
         """With more events, all for training, which move the clock. Those with no time are new."""
         known = times[times.isfinite()]
-        now = max(self.now, _end_of(known, self.window)) if len(known) else self.now
+        now = max(self.now, _end_of(known, self.window, ALONE)) if len(known) else self.now
         if weights is not None or self.weights is not None:
             given = (self.weights, self.users), (weights, users)
             weights = torch.cat([torch.ones(len(ids)) if w is None else w for w, ids in given])
@@ -135,7 +147,7 @@ class Timeline:
         edges = (keep.cumsum(0) - 1)[pairs[rows]]
         users, items = (ids[edges] for ids in graph.edges())
         weights = None if self.weights is None else self.weights[rows]
-        return self.of(users, items, self.times[rows], weights, graph.shape)
+        return self.of(users, items, self.times[rows], weights, graph.shape, axis=graph.axes[0])
 
     def first_times(self) -> Tensor:
         """When each pair first occurred."""
@@ -149,7 +161,7 @@ class Timeline:
             rows &= rows[starts][starts.cumsum(0) - 1]
         weights = None if self.weights is None else self.weights[rows]
         graph = Graph.from_edges(self.users[rows], self.items[rows], self.shape, weights)
-        return graph.binary() if weights is None else graph
+        return placed(graph.binary() if weights is None else graph, self.axis)
 
     def _ages(self) -> tuple[Tensor, Tensor]:
         """Each training event's age, in windows; and how many of those events each pair has."""

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from disen_ops.common.climbing import Candidates, Settings, climb
 from disen_ops.data.problem import Problem
+from disen_ops.data.split import active_users
 from disen_ops.data.timeline import HALF_LIVES
 from disen_ops.evaluation.fitting import CANDIDATES, fitted_weights
 from disen_ops.evaluation.protocols import Judge, some_users
@@ -51,13 +52,14 @@ def choose_blend(judge: Judge, scorers: Scorers) -> None:
         # Few users cross over in one window, so those known in both domains are used too.
         judge = Judge(dataclasses.replace(problem, warm=True), judge.seed)
         _fit(judge, scorers, some_users(judge.held_out("valid"), _FITTED_USERS, judge.seed))
-    elif valid.degrees().count_nonzero() >= FEWEST_USERS:
+    elif active_users(valid) >= FEWEST_USERS:
         _search(judge, scorers, some_users(valid, _searched_users(problem), judge.seed))
 
 
 def _searched_users(problem: Problem) -> int:
     """Fewer where each costs more: with many items to rank, or with a long history to walk."""
-    history = problem.source.train.total_edges / len(problem.source.user_ids)
+    source = problem.source
+    history = source.train.total_edges / source.axis.length(len(source.user_ids))
     by_items = max(_MOST_PAIRS // len(problem.split.item_ids), _MOST_USERS // 2)
     by_history = max(int(_MOST_EDGES / history), _MOST_USERS // 4)
     return min(by_items, by_history, _MOST_USERS)
@@ -67,7 +69,7 @@ def _fit(judge: Judge, scorers: TimedScorers, sample: Graph) -> None:
     chosen = scorers.chosen
     if not scorers.problem.repeats:
         chosen.update(sharpness=_TIMED_SHARPNESS, weights=USUAL_WEIGHTS)
-    if sample.degrees().count_nonzero() < FEWEST_USERS:
+    if active_users(sample) < FEWEST_USERS:
         return
     chosen["weights"] = fitted_weights(scorers, judge.all_items(sample, "valid", [CANDIDATES]))
     if scorers.problem.is_cold:  # the model and the walk have seen the warm users in this domain

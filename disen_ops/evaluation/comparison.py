@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from disen_ops.data.split import active_users
 from disen_ops.evaluation.blending import choose_blend
 from disen_ops.evaluation.protocols import Judge, by_domain, judge_of
 from disen_ops.evaluation.statistics import FEWEST_USERS
@@ -22,7 +23,7 @@ def judge_for(scorers: Scorers, seed: int) -> Judge:
 
 def _scored(judge: Judge, scorers: Scorers, part: str, *, baselines: bool) -> Scored:
     """The figures of the model, and of the `baselines`. It records how many users they are of."""
-    scorers.chosen[f"{part}_users"] = int(judge.held_out(part).degrees().count_nonzero())
+    scorers.chosen[f"{part}_users"] = active_users(judge.held_out(part))
     names = scorers.names if baselines else ["model"]
     return {name: judge(scorers[name], part) for name in names}
 
@@ -35,7 +36,7 @@ def validated(scorers: Scorers, seed: int, *, baselines: bool) -> Scored:
         chosen["judged_users"] = most
     if baselines:
         choose_blend(whole, scorers)
-    if not whole.held_out("valid").num_edges:
+    if not whole.held_out("valid").total_edges:
         return {}
     judge = judge_for(scorers, seed)
     figures = _scored(judge, scorers, "valid", baselines=baselines)
@@ -55,7 +56,7 @@ def validated_with_repeats(scorers: Scorers, seed: int) -> Scored:
         return {}
     chosen = scorers.chosen["repeats"] = {"serves": "blend", "weights": USUAL_REPEAT_WEIGHTS}
     again = scorers.with_repeats()
-    new, whole = (each.problem.judged("valid").num_edges for each in (scorers, again))
+    new, whole = (each.problem.judged("valid").total_edges for each in (scorers, again))
     chosen["share"] = share = 1 - new / whole if whole else 0.0
     if share >= _COMMON:
         return validated(again, seed, baselines=True)

@@ -5,6 +5,7 @@ import dataclasses
 import torch
 from torch import Tensor
 
+from disen_ops.common.team import ALONE, Team
 from disen_ops.evaluation.ranking import AllItemRanking, edge_places
 from disen_ops.scoring.mixture import walk_scores
 from disen_ops.scoring.scorer import user_batch
@@ -23,13 +24,14 @@ def fitted_weights(scorers: TimedScorers, ranking: AllItemRanking) -> Weights:
     hits = ranking.hits(candidates)
     is_useful = hits.any(dim=1)
     users, candidates, hits = ranking.users[is_useful], candidates[is_useful], hits[is_useful]
-    if not len(users):
+    if not (team := ranking.axis.team).sum(len(users)):
         return usual
     targets = hits / ranking.held_out.degrees()[users, None]  # as recall counts them
     terms = _terms(scorers, users, candidates.clamp(min=0))
     while True:
         start = targets.new_tensor([weight for name in terms for weight in usual[name]])
-        found = _softmax_fit(torch.cat([*terms.values()], dim=2), candidates < 0, targets, start)
+        columns = torch.cat([*terms.values()], dim=2)
+        found = _softmax_fit(columns, candidates < 0, targets, start, team)
         parts = found.split([len(usual[name]) for name in terms])
         weights = {name: part.tolist() for name, part in zip(terms, parts, strict=True)}
         # A taste never speaks against an item, so such a term is noise, and is left out.
@@ -59,32 +61,32 @@ def _terms(scorers: TimedScorers, users: Tensor, candidates: Tensor) -> dict[str
     return terms
 
 
-def _softmax_fit(terms: Tensor, is_absent: Tensor, targets: Tensor, start: Tensor) -> Tensor:
+def _softmax_fit(
+    terms: Tensor, is_absent: Tensor, targets: Tensor, start: Tensor, team: Team = ALONE
+) -> Tensor:
     """Newton's method on the cross-entropy of `terms @ weights`, with a pull toward `start`."""
-    terms = terms - terms.mean(
-        dim=1, keepdim=True
-    )  # which a softmax ignores, and rounding does not
+    terms = terms - terms.mean(dim=1, keepdim=True)  # a softmax ignores it; rounding does not
     rows, masses = terms.flatten(0, 1), targets.sum(dim=1)
-    observed = targets.flatten() @ rows
+    observed = team.sum(targets.flatten() @ rows)
 
     def logits(weights: Tensor) -> Tensor:
         return (terms @ weights).masked_fill_(is_absent, -torch.inf)
 
     def loss(weights: Tensor) -> float:
-        entropy = masses @ logits(weights).logsumexp(dim=1) - observed @ weights
-        return float(entropy + _PULL / 2 * (weights - start).square().sum())
+        entropy = team.sum(masses @ logits(weights).logsumexp(dim=1)) - observed @ weights
+        return team.max(float(entropy + _PULL / 2 * (weights - start).square().sum()))
 
     weights, lowest = start, loss(start)
     for _ in range(_MOST_STEPS):
         chances = logits(weights).softmax(dim=1)
         means = (chances[:, None] @ terms)[:, 0]
-        gradient = masses @ means - observed + _PULL * (weights - start)
+        gradient = team.sum(masses @ means) - observed + _PULL * (weights - start)
         squares = rows.T @ (rows * (chances * masses[:, None]).view(-1, 1))
-        hessian = (
-            squares - means.T @ (means * masses[:, None]) + torch.full_like(start, _PULL).diag()
-        )
-        step = torch.linalg.solve(hessian.cpu(), gradient.cpu()).to(start.device)
-        if gradient @ step < _TOLERANCE * masses.sum():
+        hessian = team.sum(squares - means.T @ (means * masses[:, None]))
+        hessian += torch.full_like(start, _PULL).diag()
+        step = torch.linalg.solve(hessian.cpu(), gradient.cpu())
+        step = team.gathered(step)[0].to(start.device)  # other processors may round it otherwise
+        if team.any(gradient @ step < _TOLERANCE * team.sum(masses.sum())):
             break
         tried = (weights - step / 2**halvings for halvings in range(10))
         if not (better := next(((w, at) for w in tried if (at := loss(w)) < lowest), None)):

@@ -8,17 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from disen_ops.common import ranks
 from disen_ops.data.problem import Problem
-from disen_ops.data.split import of_users, union
+from disen_ops.data.split import active_users, of_users, union
 from disen_ops.evaluation.ranking import AllItemRanking
 from disen_ops.evaluation.rating import Rating
 from disen_ops.evaluation.sampled import KEPT_ROWS, SampledRanking
 from disen_ops.evaluation.statistics import intervals, means
 from disen_ops.evaluation.twins import twin_rows
 from disen_ops.graph import Graph
-from disen_ops.graph.axes import SharedAxis
-from disen_ops.graph.share import Share
 from disen_ops.scoring.scorer import Scorer
 
 Ranking = AllItemRanking | SampledRanking
@@ -29,6 +26,13 @@ MOST_PAIRS, ENOUGH_USERS = 2**32, 20_000
 """Past this many users times items, a sample of at least so many users is judged."""
 _ENOUGH_COLD_USERS = 1000
 _FEW_LISTS = 5
+
+
+def _view(ranking: Ranking, scorer: Scorer) -> View:
+    """Of all the job's users."""
+    own = ranking(scorer)
+    users, values = ranking.axis.in_order(ranking.users, list(own.values()))
+    return dict(zip(own, values, strict=True)), users
 
 
 class Judge:
@@ -69,7 +73,7 @@ class Judge:
 
     def sample_size(self) -> int:
         """How many users to judge; 0 for all."""
-        users = int(self._all().degrees().count_nonzero())
+        users = active_users(self._all())
         most = self._most_users(users)
         return most if most < users else 0
 
@@ -90,8 +94,6 @@ class Judge:
 
     def all_items(self, held_out: Graph, part: str, cutoffs: Sequence[int]) -> AllItemRanking:
         device, masked = self.problem.device, self.problem.masked(part)
-        if isinstance(held_out, Share):
-            masked = of_users(masked.select(held_out.axes[0].own), held_out.degrees() > 0)
         return AllItemRanking(held_out.to(device), masked.to(device), cutoffs)
 
     def __call__(
@@ -106,7 +108,7 @@ class Judge:
         return figures, bounds
 
     def _views(self, ranking: Ranking, scorer: Scorer, part: str) -> list[View]:
-        return [(ranking(scorer), ranking.users)]
+        return [_view(ranking, scorer)]
 
 
 class ColdJudge(Judge):
@@ -117,7 +119,7 @@ class ColdJudge(Judge):
 
     def _most_users(self, users: int) -> int:
         """Each row has negatives of its own, which should be drawn only once."""
-        rows = max(1, *(self.problem.judged(part).num_edges for part in ("valid", "test")))
+        rows = max(1, *(self.problem.judged(part).total_edges for part in ("valid", "test")))
         most = max(_ENOUGH_COLD_USERS, int(0.9 * KEPT_ROWS * users / rows))
         return min(most, super()._most_users(users))
 
@@ -132,18 +134,18 @@ class ColdJudge(Judge):
 
     def _views(self, ranking: Ranking, scorer: Scorer, part: str) -> list[View]:
         problem = self.problem
-        held_out, sampled = self.held_out(part), ranking(scorer)
-        whole = self.all_items(held_out, part, ranking.cutoffs)
+        held_out, (sampled, users) = self.held_out(part), _view(ranking, scorer)
+        whole, distinct = _view(self.all_items(held_out, part, ranking.cutoffs), scorer)
         views = [
-            (sampled, ranking.users),
-            ({f"all_items_{name}": value for name, value in whole(scorer).items()}, whole.users),
+            (sampled, users),
+            ({f"all_items_{name}": value for name, value in whole.items()}, distinct),
         ]
         if part not in self._plain_rows:
             twins = twin_rows(problem.source.train, problem.split.train, held_out)
             self._plain_rows[part] = ~twins.to(problem.device)
         if (plain := self._plain_rows[part]).any():
             kept = {f"no_twins_{name}": value[plain] for name, value in sampled.items()}
-            views.append((kept, ranking.users[plain]))
+            views.append((kept, users[plain]))
         return views
 
 
@@ -153,7 +155,7 @@ def judge_of(problem: Problem, seed: int, most_users: int = 0) -> Judge:
 
 def held_out_parts(problems: Sequence[Problem]) -> list[str]:
     """Those of "test" and "valid" that every problem has."""
-    return [p for p in ("test", "valid") if all(each.judged(p).num_edges for each in problems)]
+    return [p for p in ("test", "valid") if all(each.judged(p).total_edges for each in problems)]
 
 
 def by_domain(names: Sequence[str], values: Sequence[Any]) -> Any:
@@ -163,39 +165,28 @@ def by_domain(names: Sequence[str], values: Sequence[Any]) -> Any:
 
 def some_users(held_out: Graph, most: int, seed: int) -> Graph:
     """The edges of a seeded sample of the users; with 0, of all."""
-    users = held_out.degrees().nonzero()[:, 0]
+    degrees = held_out.axes[0].joined(held_out.degrees())
+    users = degrees.nonzero()[:, 0]
     if not 0 < most < len(users):
         return held_out
     order = torch.randperm(len(users), generator=torch.Generator().manual_seed(seed))
-    return held_out.filtered(torch.isin(held_out.edges()[0], users[order[:most]]))
+    is_chosen = torch.zeros_like(degrees, dtype=torch.bool).index_fill_(
+        0, users[order[:most]], True
+    )
+    return of_users(held_out, held_out.axes[0].cut(is_chosen))
 
 
 class Validation:
-    """An epoch's figures on the validation part. `score` picks the best epoch.
+    """An epoch's figures on the validation part. `score` picks the best epoch."""
 
-    With `own`, a rank's users of each problem, the scorers are that rank's, and know no others.
-    """
-
-    def __init__(
-        self,
-        problems: Sequence[Problem],
-        seed: int,
-        most_users: int = 0,
-        own: Sequence[SharedAxis] = (),
-    ) -> None:
+    def __init__(self, problems: Sequence[Problem], seed: int, most_users: int = 0) -> None:
         judges = [judge_of(problem, seed) for problem in problems]
         self.names, self.criterion = [p.name for p in problems], judges[0].criterion
         samples = [some_users(j.held_out("valid"), most_users, seed) for j in judges]
-        self.is_share = bool(own)
-        if own:
-            samples = list(map(Share.cut, samples, own))
         pairs = zip(judges, samples, strict=True)
         self.rankings = [j.ranking_of(sample, "valid", j.cutoffs) for j, sample in pairs]
 
     def __call__(self, scorers: Sequence[Scorer]) -> dict[str, Any]:
-        found = [rank(scorer) for rank, scorer in zip(self.rankings, scorers, strict=True)]
-        if self.is_share:
-            found = [{name: ranks.joined(own) for name, own in each.items()} for each in found]
-        valid = list(map(means, found))
+        valid = [means(_view(*each)[0]) for each in zip(self.rankings, scorers, strict=True)]
         score = statistics.mean(metrics[self.criterion] for metrics in valid)
         return {"valid": by_domain(self.names, valid), "score": score}

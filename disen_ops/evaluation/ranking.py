@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from disen_ops.common import ranks
 from disen_ops.graph import Graph
 from disen_ops.scoring.scorer import Scorer, best_items, in_blocks
 
@@ -28,21 +27,19 @@ def edge_places(graph: Graph, rows: Tensor, cols: Tensor) -> Tensor:
 class AllItemRanking:
     """Ranks all items but those `masked`, for each user who has a `held_out` item.
 
-    `held_out` may have more columns than `masked`: items that are too new to be listed.
+    `held_out` may have more columns than `masked`: items that are too new to be listed. On a
+    rank's share, it ranks for that rank's users, who may be none.
     """
 
     def __init__(self, held_out: Graph, masked: Graph, cutoffs: Sequence[int] = (20, 40)) -> None:
         self.cutoffs, self.held_out, self.masked = cutoffs, held_out, masked
-        self.users = held_out.degrees().nonzero()[:, 0]
+        self.users, self.axis = held_out.degrees().nonzero()[:, 0], held_out.axes[0]
         # Ties go to the lower id, and low ids are often popular: so ids are shuffled.
         order = torch.randperm(masked.shape[1], generator=torch.Generator().manual_seed(0))
         self.order = order.to(masked.device)
         places = torch.empty_like(order).index_copy_(0, order, torch.arange(len(order)))
         self.places = places.to(self.order.device)
-        self.is_divided, users = ranks.are_together(), self.users
-        if self.is_divided:
-            users = users[ranks.own_stretch(torch.ones_like(users))]
-        self.blocks = in_blocks(users, masked.degrees()[users])
+        self.blocks = in_blocks(self.users, masked.degrees()[self.users])
         self._last_excluded: tuple[Tensor, Graph] | None = None
 
     def _excluded(self, users: Tensor) -> Graph:
@@ -56,8 +53,6 @@ class AllItemRanking:
         """[users, k] scores and items, with -inf and -1 where there are no more."""
         found = [best_items(scorer, b, k, self._excluded(b), self.order) for b in self.blocks]
         scores, ids = map(torch.cat, zip(*found, strict=True))
-        if self.is_divided:
-            scores, ids = ranks.joined(scores), ranks.joined(ids)
         return scores, self.order[ids].masked_fill_(ids < 0, -1)
 
     def ranked(self, scorer: Scorer) -> Tensor:

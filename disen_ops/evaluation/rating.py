@@ -26,7 +26,7 @@ class Rating:
 
     def of_hits(self, hits: Tensor) -> float:
         by_user = torch.stack([*self.ranking.metrics(hits).values()]).sum(dim=0)
-        return (by_user * self.user_weight).sum().item()
+        return self.ranking.axis.team.sum((by_user * self.user_weight).sum().item())
 
 
 class Shortlist:

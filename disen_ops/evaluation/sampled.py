@@ -8,6 +8,8 @@ from torch import Tensor
 
 from disen_ops.evaluation.ranking import discounts
 from disen_ops.graph import Graph
+from disen_ops.graph.axes import WHOLE
+from disen_ops.graph.share import moved
 from disen_ops.scoring.scorer import Scorer, user_batch
 
 KEPT_ROWS = 2**16
@@ -17,7 +19,8 @@ KEPT_ROWS = 2**16
 class SampledRanking:
     """Ranks each held-out item among distinct negatives that its user has not in `held_out`.
 
-    The negatives, and the order among equal scores, are fixed by the seed.
+    The negatives, and the order among equal scores, are fixed by the seed. A rank draws for every
+    rank's rows, so as to get one process's, and ranks its own.
     """
 
     def __init__(
@@ -26,14 +29,19 @@ class SampledRanking:
         self.cutoffs, self.seed, self.count = cutoffs, seed, negatives
         self.users, self.items = held_out.edges()
         self.block = 4 * user_batch(max(held_out.shape[1], negatives), held_out.device)
-        self.held_out = held_out.to("cpu")
-        self._kept = list(self.draws()) if len(self.users) <= KEPT_ROWS else None
+        self.axis, self.held_out = held_out.axes[0], moved(held_out.to("cpu"), WHOLE)
+        self._is_own = self.axis.numbers(self.held_out.edges()[0]) >= 0
+        self._sizes = [int(block.sum()) for block in self._is_own.split(self.block)]
+        self._kept = list(self.draws()) if self.held_out.num_edges <= KEPT_ROWS else None
 
     def draws(self) -> Iterator[Tensor]:
         """Each block's negatives, with -1 where a user has too few; and then each row's luck."""
         random, items = np.random.default_rng(self.seed), self.held_out.shape[1]
         offsets, cols = self.held_out.offsets.numpy(), self.held_out.cols.numpy()
-        for users in self.users.split(self.block):
+        everyone, device = self.held_out.edges()[0], self.users.device
+        for users, is_own in zip(
+            everyone.split(self.block), self._is_own.split(self.block), strict=True
+        ):
             picks = np.full((len(users), self.count), -1, np.int32)
             for row, user in zip(picks, users.tolist(), strict=True):
                 had = cols[offsets[user] : offsets[user + 1]]
@@ -41,15 +49,15 @@ class SampledRanking:
                 nth = random.choice(unseen, min(unseen, self.count), replace=False, shuffle=False)
                 # The n-th unseen item is n, plus the user's own items that come before it.
                 row[:unseen] = nth + (had - np.arange(len(had))).searchsorted(nth, "right")
-            yield torch.from_numpy(picks).to(users.device)
-        yield torch.from_numpy(random.random(len(self.users))).to(self.users.device)
+            yield torch.from_numpy(picks[is_own.numpy()]).to(device)
+        yield torch.from_numpy(random.random(len(everyone)))[self._is_own].to(device)
 
     @torch.no_grad()
     def __call__(self, scorer: Scorer) -> dict[str, Tensor]:
         """Each metric, for each held-out interaction."""
         counts, draws = [], iter(self._kept or self.draws())
         for users, items in zip(
-            self.users.split(self.block), self.items.split(self.block), strict=True
+            self.users.split(self._sizes), self.items.split(self._sizes), strict=True
         ):
             distinct, row = users.unique_consecutive(return_inverse=True)
             scores, negatives = scorer.scores(distinct), next(draws)

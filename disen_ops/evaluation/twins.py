@@ -1,5 +1,7 @@
 """Held-out items that are probably a product the user already has, listed in the other domain."""
 
+import functools
+import operator
 from typing import Any
 
 import numpy as np
@@ -7,6 +9,8 @@ import torch
 from torch import Tensor
 
 from disen_ops.graph import Graph
+from disen_ops.graph.axes import WHOLE
+from disen_ops.graph.share import gathered_rows, moved
 
 _BLOCK_PAIRS = 2**23  # of items compared at once
 
@@ -15,13 +19,15 @@ def twin_rows(source: Graph, target: Graph, held_out: Graph) -> Tensor:
     """For each edge of `held_out`, whether its user has a twin of its item in `source`.
 
     All three graphs have the same users as rows. Twins share at least two of the users who are in
-    both `source` and `target`, with a Jaccard index of 0.8 or more.
+    both `source` and `target`, with a Jaccard index of 0.8 or more. Ranks get the answer for
+    all of the job's edges.
     """
     both = ((source.degrees() > 0) & (target.degrees() > 0)).nonzero()[:, 0]
     (ours, our_kinds), (theirs, their_kinds) = (_kinds(g.select(both)) for g in (source, target))
-    our_sizes, their_sizes = np.diff(ours.indptr), np.diff(theirs.indptr)
+    team, held_out = source.axes[0].team, moved(held_out, WHOLE)
+    our_sizes, their_sizes = (team.sum(np.diff(each.indptr)) for each in (ours, theirs))
     cold, users = held_out.edges()[0].unique(return_inverse=True)
-    had = source.select(cold)
+    had = gathered_rows(source, cold)
     columns = torch.from_numpy(our_kinds)[had.cols]
     owned = Graph.from_edges(had.edges()[0], columns, (len(cold), len(our_sizes))).to_scipy()
 
@@ -33,7 +39,8 @@ def twin_rows(source: Graph, target: Graph, held_out: Graph) -> Tensor:
         sizes = their_sizes[block]
         is_alike = (5 * our_sizes >= 4 * sizes.min()) & (4 * our_sizes <= 5 * sizes.max())
         alike = np.flatnonzero(is_alike)
-        shared = (theirs[block] @ ours[alike].T).tocoo()
+        parts = team.in_turn([theirs[block] @ ours[alike].T])
+        shared = functools.reduce(operator.add, parts).tocoo()
         either = sizes[shared.row] + our_sizes[alike[shared.col]] - shared.data
         shared.data *= (shared.data >= 2) & (5 * shared.data >= 4 * either)
         shared.eliminate_zeros()
@@ -47,7 +54,8 @@ def _kinds(graph: Graph) -> tuple[Any, Any]:
 
     A few users who have everything make all items alike, and comparing those would never end.
     """
-    items = graph.T.binary().to_scipy()
-    hashes = items @ np.random.default_rng(0).random(graph.shape[0])
+    items, users = graph.local.T.binary().to_scipy(), graph.axes[0]
+    keys = torch.from_numpy(np.random.default_rng(0).random(users.length(graph.shape[0])))
+    hashes = users.team.sum(items @ users.cut(keys).numpy())
     _, firsts, kinds = np.unique(hashes, return_index=True, return_inverse=True)
     return items[firsts], kinds

@@ -20,7 +20,7 @@ from disen_ops.graph.arguments import (
     integers,
     require,
 )
-from disen_ops.graph.axes import Axis
+from disen_ops.graph.axes import WHOLE, Axis
 from disen_ops.graph.csr import (
     NAMES,
     Parts,
@@ -83,7 +83,7 @@ class Graph:
     # The seal is no field, so that it is never copied or stored.
     __slots__ = ("__dict__", "__weakref__", "_seal")
     _seal: ClassVar[seal.Seal | None]
-    axes: ClassVar[tuple[Axis, Axis]] = Axis(), Axis()
+    axes: ClassVar[tuple[Axis, Axis]] = WHOLE, WHOLE
     """Which of a job's rows and columns it has. Only a rank's `Share` lacks any."""
 
     offsets: Tensor  # [rows + 1], int64
@@ -204,6 +204,11 @@ class Graph:
     def total_edges(self) -> int:
         """`num_edges`; for a rank's share, those of all ranks."""
         return self.num_edges
+
+    @property
+    def local(self) -> Graph:
+        """Itself; for a rank's share, the same edges as a plain graph, whose sums are its own."""
+        return self
 
     @property
     def device(self) -> torch.device:

@@ -6,9 +6,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from disen_ops.common import ranks
 from disen_ops.graph import Graph
-from disen_ops.graph.axes import SharedAxis
+from disen_ops.graph.axes import WHOLE, Axis, SharedAxis
+from disen_ops.graph.csr import edge_rows, starts_of
 
 
 class Share(Graph):
@@ -27,21 +27,15 @@ class Share(Graph):
         vars(share)["axes"] = rows, columns
         return share
 
-    @staticmethod
-    def cut(whole: Graph, users: SharedAxis) -> "Share":
-        """This rank's rows of a [users, items] graph."""
-        return Share.of(whole.select(users.own), users, SharedAxis.of_items(whole.shape[1]))
-
     @property
     def local(self) -> Graph:
-        """The same edges as a plain graph, whose sums are this rank's alone."""
         graph = object.__new__(Graph)
         graph._hold(self._parts(), self._seal)
         return graph
 
     @property
     def total_edges(self) -> int:
-        return int(ranks.total(torch.tensor(self.num_edges)))
+        return self.axes[0].team.sum(self.num_edges)
 
     @property
     def T(self) -> "Share":
@@ -84,6 +78,35 @@ class Share(Graph):
 
     def to_torch(self, layout: torch.layout = torch.sparse_csr) -> NoReturn:
         refuse("a sparse tensor")
+
+
+def placed(graph: Graph, users: Axis) -> Graph:
+    """A [users, items] graph of the users who are in this process, as a part of the job's."""
+    if isinstance(users, SharedAxis):
+        return Share.of(graph, users, SharedAxis.of_items(graph.shape[1]))
+    return graph
+
+
+def moved(graph: Graph, users: Axis) -> Graph:
+    """The same job's [users, items] graph, with other users in this process; with `WHOLE`, all."""
+    before, degrees = graph.axes[0], graph.degrees()
+    if before is users:
+        return graph
+    lengths = before.joined(degrees)
+    cols, weight = (
+        users.cut(before.spread(each, degrees), lengths) for each in (graph.cols, graph.weight)
+    )
+    degrees = users.cut(lengths)
+    rows, shape = edge_rows(starts_of(degrees)), (len(degrees), graph.shape[1])
+    return placed(Graph.from_edges(rows, cols, shape, weight), users)
+
+
+def gathered_rows(graph: Graph, users: Tensor) -> Graph:
+    """`select` among all of the job's users, with the same result on every rank."""
+    if isinstance(graph, Share):
+        is_wanted = torch.isin(graph.axes[0].own, users)
+        graph = moved(graph.filtered(is_wanted.repeat_interleave(graph.degrees())), WHOLE)
+    return graph.select(users)
 
 
 def refuse(what: str) -> NoReturn:

@@ -8,30 +8,28 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from disen_ops import backends
-from disen_ops.common import ranks
 from disen_ops.common.errors import Option, RunError
-from disen_ops.data.problem import Data
-from disen_ops.runs import shards
+from disen_ops.common.team import ALONE, Team
+from disen_ops.data.problem import Data, team_of
+from disen_ops.runs import saving, shards
 from disen_ops.runs.run_folder import (
     CHECKPOINT,
+    Bystander,
     RunFolder,
     read_data,
     read_description,
-    read_tensors,
+    read_history,
 )
 from disen_ops.runs.store import Snapshot
-from disen_ops.training import distributed
 from disen_ops.training.building import built
-from disen_ops.training.division import outline, require_same_items
 from disen_ops.training.finishing import finish
+from disen_ops.training.layout import require_same_items
 from disen_ops.training.plan import Plan, Request, difference, planned
 from disen_ops.training.resources import job_bytes, require_memory
 from disen_ops.training.run import AnyRun, Record, Run, all_scorers
-from disen_ops.training.shelving import shelve
-from disen_ops.training.trainer import Trainer, validation_of
+from disen_ops.training.trainer import Trainer
 
 _SMALL_BYTES, _MOST_SECONDS_LOST = 2**23, 5.0
 
@@ -44,9 +42,8 @@ class Job:
     """A run in a folder changes there only while it is unfinished. One that replaces a run, or
     extends a finished one, trains in the folder's successor and takes its place when complete."""
 
-    def __init__(self, out: RunFolder | None, device: torch.device, *, shared: bool) -> None:
-        self.out, self.device, self.shared = out, device, shared
-        self.is_first = not shared or dist.get_rank() == 0
+    def __init__(self, out: RunFolder | None, device: torch.device, team: Team = ALONE) -> None:
+        self.out, self.device, self.team, self.is_first = out, device, team, team.rank == 0
         self.folder: RunFolder | None = None
         """Where this process writes."""
 
@@ -73,7 +70,7 @@ class Job:
             origin, stored = None, {}
         if origin and runs[1:] and not overwrite:
             _require_extension(origin, runs[1].snapshot(), plan)
-        require_memory(job_bytes(plan.model, plan.config, plan.data, plan.share), self.device)
+        require_memory(job_bytes(plan.model, plan.config, plan.data), self.device)
 
         with contextlib.ExitStack() as stack:
             self._choose_backends(stack, stored.get("backends", {}))
@@ -84,19 +81,23 @@ class Job:
                 out.require_free(overwrite=overwrite or resume)
             if origin:
                 self._restore(origin, stored)
-            if self.shared:
-                distributed.require_agreement(
-                    settings=plan.description["config"],
-                    checkpoint=[record["loss"] for record in self.trainer.history],
-                )
+            self.team.require_agreement(
+                settings=plan.description["config"],
+                checkpoint=[record["loss"] for record in self.trainer.history],
+            )
             if out and self.is_first:
                 present, is_own = out.manifest(), origin is out
                 in_place = not present or (is_own and "metrics.json" not in present)
                 self.folder = out if in_place else out.successor
-                self.folder.stage_setting(plan.description, plan.data)
-            if plan.division:
-                shelve(plan.data)
+            if self._writer:
+                self._writer.stage_setting(plan.description, plan.data)
             yield
+
+    @property
+    def _writer(self) -> RunFolder | None:
+        """For the files that all ranks have a part in."""
+        is_shared = not team_of(self.plan.data).is_alone
+        return self.folder or (Bystander(self.out.path) if self.out and is_shared else None)
 
     def _choose_backends(self, stack: contextlib.ExitStack, recorded: dict[str, Any]) -> None:
         """A choice holds on every device, so only those are forced that would now be others."""
@@ -115,7 +116,7 @@ class Job:
         if run.has(CHECKPOINT):
             rows = trainer.layout.rows_of(trainer.names_in_state()) if trainer.layout else {}
             trainer.restore(*shards.read(run, {key: places for key, (places, _) in rows.items()}))
-        elif run.has("model.safetensors") and read_tensors(run, "model.safetensors")[1]:
+        elif run.has("model.safetensors") and read_history(run, "model.safetensors"):
             raise RunError(f"{run.path} has a trained model but no checkpoint to continue from")
         if (done := len(trainer.history)) > epochs:
             raise RunError(f"{origin.path} has already trained {done} epochs")
@@ -146,8 +147,7 @@ class Job:
                 callback(record)
         trainer.keep_best()
         model, data = trainer.model.eval(), plan.data
-        source = plan.division.tables(model) if plan.division else model
-        scorers = all_scorers(data, source, None, self.device)
+        scorers = all_scorers(data, model, None, self.device)
         run = kind(plan.description, trainer.history, {}, data, scorers, model, data, plan.model)
         return run, trainer.best_epoch, trainer.best_epoch * steps
 
@@ -155,7 +155,7 @@ class Job:
         """Whether to save now. A large model waits while a kill would still cost little."""
         is_small = sum(parameter.nbytes for parameter in trainer.parameters) < _SMALL_BYTES
         is_due = is_small or trainer.finished or seconds_at_risk > _MOST_SECONDS_LOST
-        return any(ranks.gathered(is_due)) if self.shared else is_due
+        return self.team.any(is_due)
 
     def _stage_checkpoint(self, trainer: Trainer) -> None:
         if self.out and trainer.layout:
@@ -165,32 +165,22 @@ class Job:
             self.folder.stage_history(CHECKPOINT, trainer.state(), trainer.history)
 
     def finish(self, run: Run, best_epoch: int, steps: int) -> None:
-        """Ranks divide the work, and each is left with the whole run."""
-        division = self.plan.division
-        with ranks.together(division is not None):
-            finish(run, best_epoch, steps, division=division, **self.plan.description["ending"])
-            if division:
-                run.model_or_state = division.state(run.model, run.learned)
-                _ = run.neighbours  # which the first rank would else find alone
-
-    def commit(self) -> None:
-        """Makes what has been staged the finished run."""
+        """Ends the run, and makes it the folder's."""
+        finish(run, best_epoch, steps, **self.plan.description["ending"])
+        if self._writer:
+            saving.stage_result(run, self._writer)
         if self.folder and self.out:
             self.folder.commit()
             if self.folder is not self.out:
                 self.out.adopt_successor()
+            saving.remember(run, self.out.snapshot())
 
 
 def _trainer(plan: Plan) -> Trainer:
-    data, plan.share = plan.share or plan.data, None
-    whole = outline(plan.data) if plan.division else None
-    model = built(plan.model, data, plan.config, plan.seed, plan.device, outline=whole)
-    trainer = Trainer(model, data, plan.config, plan.seed)
-    if plan.division:
+    model = built(plan.model, plan.data, plan.config, plan.seed, plan.device)
+    trainer = Trainer(model, plan.data, plan.config, plan.seed)
+    if trainer.layout:
         require_same_items(model)
-        trainer.validation = validation_of(
-            plan.data, plan.config, plan.seed, plan.device, plan.division.ranked_users
-        )
     return trainer
 
 

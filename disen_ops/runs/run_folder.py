@@ -1,28 +1,33 @@
 """A run's files: safetensors and JSON. docs/runs.md has the format."""
 
+import contextlib
 import json
+import os
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from disen_ops.common import files
 from disen_ops.common.errors import Option, RunError
+from disen_ops.common.team import Team
 from disen_ops.data.problem import Data, domains_of
 from disen_ops.graph.sparse import Sparse
+from disen_ops.graph.spread import Sliced, whole_of
 from disen_ops.models.embeddings import Embeddings
-from disen_ops.runs import migrations
+from disen_ops.runs import migrations, tensor_files
 from disen_ops.runs.store import MANIFEST, Snapshot, Store, reading
 from disen_ops.runs.stored_data import StoredData, packed, unpacked
 from disen_ops.scoring.scorers import Neighbours
 from disen_ops.training.run import Record
 
 CHECKPOINT, _NEIGHBOURS = "checkpoint.safetensors", "neighbours.safetensors"
+Cuts = Mapping[str, Callable[[Sliced], Tensor]]
+"""For some tensors of a file, what takes the wanted rows."""
 
 
 class RunFolder(Store):
@@ -66,27 +71,17 @@ class RunFolder(Store):
         self.stage(name, files.text(json.dumps(content, indent=indent) + "\n"))
 
     def stage_tensors(
-        self, name: str, tensors: Mapping[str, Tensor], history: list[Record] | None = None
+        self, name: str, tensors: Mapping[str, Sliced], history: list[Record] | None = None
     ) -> None:
-        plain, seen = {}, set()
-        for key, tensor in tensors.items():  # safetensors refuses tensors that share memory
-            is_shared = (memory := tensor.untyped_storage().data_ptr()) in seen
-            plain[key] = tensor.detach().to("cpu", copy=is_shared).contiguous()
-            seen.add(memory)
+        metadata = {"history": json.dumps(history or [])}
+        try:
+            self.stage(name, lambda path: tensor_files.write(path, tensors, metadata))
+        except OSError as error:
+            if error.errno and not error.filename:
+                error.filename = str(self.path / name)
+            raise
 
-        def write(path: Path) -> None:
-            path.write_bytes(b"")
-            mode = path.stat().st_mode  # the umask's; safetensors would make the file private
-            try:
-                safetensors.torch.save_file(plain, path, {"history": json.dumps(history or [])})
-            except safetensors.SafetensorError as error:
-                raise OSError(f"cannot write {self.path / name}: {error}") from None
-            with files.if_supported():
-                path.chmod(mode)
-
-        self.stage(name, write)
-
-    def stage_history(self, name: str, state: Mapping[str, Tensor], history: list[Record]) -> None:
+    def stage_history(self, name: str, state: Mapping[str, Sliced], history: list[Record]) -> None:
         """A model's state with the epochs that led to it, and those again as the log."""
         self.stage_tensors(name, state, history)
         self.stage("log.jsonl", files.text("".join(json.dumps(each) + "\n" for each in history)))
@@ -101,8 +96,9 @@ class RunFolder(Store):
         self.stage(f"{stem}.json", files.text(stored.text))
         self.stage_tensors(f"{stem}.safetensors", stored.tensors)
 
-    def stage_tables(self, stem: str, tables: Sequence[Embeddings]) -> None:
-        self.stage_tensors(f"{stem}.safetensors", _by_name(tables))
+    def stage_tables(self, stem: str, sides: Sequence[Mapping[str, Sliced]]) -> None:
+        tensors = {f"{n}/{name}": t for n, side in enumerate(sides) for name, t in side.items()}
+        self.stage_tensors(f"{stem}.safetensors", tensors)
 
     def stage_neighbours(self, neighbours: Sequence[Neighbours]) -> None:
         tensors = {}
@@ -118,25 +114,29 @@ class RunFolder(Store):
             self.stage_tensors(_NEIGHBOURS, tensors)
 
 
-def _by_name(sides: Sequence[object]) -> dict[str, Tensor]:
-    return {
-        f"{side}/{name}": value
-        for side, each in enumerate(sides)
-        for name, value in vars(each).items()
-        if isinstance(value, Tensor)
-    }
+class Bystander(RunFolder):
+    """The folder as a rank sees it that writes nothing, but has a part of each tensor to give."""
+
+    def stage(self, name: str, write: files.Writer) -> None:
+        write(Path(os.devnull))
 
 
-def _by_side(run: Snapshot, name: str) -> list[dict[str, Tensor]]:
-    tensors = read_tensors(run, name)[0] if name in run.manifest else {}
+def _by_side(run: Snapshot, name: str, cuts: Cuts | None = None) -> list[dict[str, Tensor]]:
+    tensors = read_tensors(run, name, cuts)[0] if name in run.manifest else {}
     return [
         {key[2:]: tensor for key, tensor in tensors.items() if key[0] == side}
         for side in sorted({key[0] for key in tensors})
     ]
 
 
-def read_tables(run: Snapshot, stem: str, device: torch.device) -> list[Embeddings] | None:
-    sides = _by_side(run, f"{stem}.safetensors")
+def read_tables(
+    run: Snapshot, stem: str, device: torch.device, data: Data
+) -> list[Embeddings] | None:
+    """The rows of the data's users."""
+    axes = [domain.axis for domain in domains_of(data)]
+    cuts = {f"{side}/users": axis.cut for side, axis in enumerate(axes)}
+    cuts |= {f"{side}/decoded": axis.cut for side, axis in enumerate(axes[::-1])}
+    sides = _by_side(run, f"{stem}.safetensors", cuts)
     return [
         Embeddings(**{name: t.to(device) for name, t in each.items()}) for each in sides
     ] or None
@@ -159,16 +159,28 @@ def read_json(run: Snapshot, name: str) -> Any:
         return json.loads(path.read_bytes())
 
 
-def read_tensors(run: Snapshot, name: str) -> tuple[dict[str, Tensor], list[Record]]:
-    """A file's tensors, and the epochs that led to them."""
+@contextlib.contextmanager
+def opened(run: Snapshot, name: str) -> Iterator[tuple[dict[str, Sliced], list[Record]]]:
+    """A file's tensors, to be read within the block, and the epochs that led to them."""
     with run.checked(name) as path:
         try:
-            with safetensors.safe_open(path, "pt") as file:
-                keys, history = file.keys(), json.loads(file.metadata()["history"])
-                tensors = {migrations.upgraded_key(k): file.get_tensor(k).clone() for k in keys}
-                return tensors, history
+            stored, metadata = tensor_files.listed(path)
+            tensors: dict[str, Sliced] = {migrations.upgraded_key(k): t for k, t in stored.items()}
+            yield tensors, json.loads(metadata["history"])
         except safetensors.SafetensorError as error:
             raise ValueError(error) from None
+
+
+def read_tensors(
+    run: Snapshot, name: str, cuts: Cuts | None = None
+) -> tuple[dict[str, Tensor], list[Record]]:
+    with opened(run, name) as (tensors, history):
+        return {key: (cuts or {}).get(key, whole_of)(t) for key, t in tensors.items()}, history
+
+
+def read_history(run: Snapshot, name: str) -> list[Record]:
+    with opened(run, name) as (_, history):
+        return history
 
 
 def read_description(run: Snapshot) -> dict[str, Any]:
@@ -193,3 +205,9 @@ def read_data(run: Snapshot, stem: str) -> StoredData:
     tensors = read_tensors(run, f"{stem}.safetensors")[0]
     with run.checked(f"{stem}.json") as path:
         return StoredData(path.read_text("utf-8"), tensors, run.path / f"{stem}.json")
+
+
+def read_share(run: Snapshot, stem: str, team: Team) -> Data:
+    """A member's share of the stored data."""
+    with run.checked(f"{stem}.json") as path, opened(run, f"{stem}.safetensors") as (tensors, _):
+        return StoredData(path.read_text("utf-8"), tensors, run.path / f"{stem}.json").built(team)

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from disen_ops.common.errors import Option, RunError
+from disen_ops.common.team import Team
 from disen_ops.data.growing import pooled
 from disen_ops.data.problem import Data
-from disen_ops.models import Model
 from disen_ops.runs import migrations, run_folder, shards
 from disen_ops.runs.run_folder import CHECKPOINT, RunFolder
 from disen_ops.runs.store import Snapshot
@@ -57,7 +57,7 @@ def _read(kind: type[AnyRun], files: Snapshot, model: Any, device: torch.device)
     else:
         learned = data = _split_data(stored, description)
     model_class = stored_class(description, model)
-    source = run_folder.read_tables(files, "embeddings", device)
+    source = run_folder.read_tables(files, "embeddings", device, learned)
     neighbours = run_folder.read_neighbours(files, learned)
     scorers = all_scorers(
         learned,
@@ -66,10 +66,30 @@ def _read(kind: type[AnyRun], files: Snapshot, model: Any, device: torch.device)
         device,
         neighbours,
     )
-    measured = run_folder.read_tables(files, "measured", device)
+    measured = run_folder.read_tables(files, "measured", device, learned)
     run = kind(description, history, metrics, learned, scorers, state, data, model_class, measured)
     remember(run, files)
     return run
+
+
+def read_share(
+    kind: type[AnyRun], folder: RunFolder, model: Any, device: torch.device, team: Team
+) -> AnyRun:
+    """Only what a member needs to recommend to its own users."""
+    files = folder.snapshot()
+    team.require_agreement(run=files.manifest)
+    if "embeddings.safetensors" not in files.manifest:  # it is unfinished, or of format 1
+        return read(kind, folder, model, device)
+    description = run_folder.read_description(files)
+    metrics = migrations.upgraded_metrics(run_folder.read_json(files, "metrics.json"), description)
+    if "learned.json" in files.manifest:
+        data = run_folder.read_share(files, "learned", team)
+    else:
+        data = pooled(run_folder.read_share(files, "data", team), _learned_parts(metrics))
+    tables = run_folder.read_tables(files, "embeddings", device, data) or []
+    neighbours = run_folder.read_neighbours(files, data)
+    scorers = all_scorers(data, tables, metrics["selection"], device, neighbours)
+    return kind(description, [], metrics, data, scorers, {}, data, stored_class(description, model))
 
 
 def _learned_parts(metrics: dict[str, Any]) -> list[str]:
@@ -116,19 +136,17 @@ def _has_checkpoint_in(run: Run, folder: RunFolder) -> bool:
     if run.metrics.get("learned", {}).get("updates"):  # resuming would forget their events
         return False
     with contextlib.suppress(RunError):
-        return run_folder.read_tensors(folder.snapshot(), CHECKPOINT)[1] == run.history
+        return run_folder.read_history(folder.snapshot(), CHECKPOINT) == run.history
     return False
 
 
 def stage_result(run: Run, folder: RunFolder) -> None:
     """All that is not known before training."""
-    held = run.model_or_state
-    state = held.state_dict() if isinstance(held, Model) else held
-    folder.stage_history("model.safetensors", state, run.history)
-    folder.stage_tables("embeddings", run.tables)
+    folder.stage_history("model.safetensors", run.whole_state(), run.history)
+    folder.stage_tables("embeddings", run.whole_tables(run.tables))
     folder.stage_neighbours(run.neighbours)
     if run.measured_tables:
-        folder.stage_tables("measured", run.measured_tables)
+        folder.stage_tables("measured", run.whole_tables(run.measured_tables))
     if run.metrics.get("learned", {}).get("updates"):  # else it follows from the data
         folder.stage_data("learned", run.learned)
     folder.stage_json("metrics.json", run.metrics)

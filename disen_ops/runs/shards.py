@@ -4,6 +4,7 @@ The first is `checkpoint.safetensors`, which lacks only the other ranks' users. 
 that has rows for users, `<name>@rows` says which rows of the whole tensor a file holds.
 """
 
+import collections
 import uuid
 from collections.abc import Mapping
 from typing import Any
@@ -12,9 +13,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from disen_ops.common import ranks
+from disen_ops.common.team import Team
+from disen_ops.graph.spread import Holding, whole_of
 from disen_ops.runs import migrations
-from disen_ops.runs.run_folder import CHECKPOINT, RunFolder, read_tensors
+from disen_ops.runs.run_folder import CHECKPOINT, RunFolder, opened
 from disen_ops.runs.store import Snapshot
 from disen_ops.training.checkpoints import State
 from disen_ops.training.run import Record
@@ -29,18 +31,20 @@ def names_in(manifest: Mapping[str, Any]) -> list[str]:
 
 def read(run: Snapshot, wanted: Mapping[str, Tensor] | None = None) -> tuple[State, list[Record]]:
     """The checkpoint, however many ranks wrote it, with only the `wanted` rows of some tensors."""
-    state, history = read_tensors(run, CHECKPOINT)
-    wanted = wanted or {}
-    divided = [key.removesuffix(_ROWS) for key in state if key.endswith(_ROWS)]
-    state |= {key: state[key][wanted[key]] for key in wanted if key in state and not divided}
-    pieces: dict[str, list[tuple[Tensor, Tensor]]] = {key: [] for key in divided}
-    for name in names_in(run.manifest):
-        shard = state if name == CHECKPOINT else read_tensors(run, name)[0]
-        for key in divided:
-            rows, values = shard.pop(key + _ROWS), shard.pop(key)
-            kept = torch.isin(rows, wanted[key]) if key in wanted else slice(None)
-            pieces[key].append((rows[kept], values[kept]))
-    for key in divided:
+    state, wanted = {}, wanted or {}
+    pieces: dict[str, list[tuple[Tensor, Tensor]]] = collections.defaultdict(list)
+    for name in sorted(names_in(run.manifest), key=CHECKPOINT.__eq__):  # which has the history
+        with opened(run, name) as (tensors, history):
+            keys = [key for key in tensors if key.endswith(_ROWS)]
+            listed = {key: whole_of(tensors.pop(key)) for key in keys}
+            for key, stored in tensors.items():
+                if key + _ROWS not in listed and key not in wanted:
+                    state[key] = whole_of(stored)
+                    continue
+                rows = listed.get(key + _ROWS, torch.arange(stored.shape[0]))
+                kept = torch.isin(rows, wanted.get(key, rows)).nonzero()[:, 0]
+                pieces[key].append((rows[kept], Holding(kept, len(rows)).taken(stored)))
+    for key in list(pieces):
         rows, values = map(torch.cat, zip(*pieces.pop(key), strict=True))
         state[key] = values[rows.argsort()]
     return state, history
@@ -68,7 +72,7 @@ def stage(
     elif reached:
         reached.stage_tensors(_name(rank), shard)
         checksum = reached.staged[_name(rank)]
-    for other, theirs in list(enumerate(ranks.gathered(checksum)))[1:]:
+    for other, theirs in list(enumerate(Team.of_job().gathered(checksum)))[1:]:
         if folder and theirs:
             folder.staged[_name(other)] = theirs
         elif folder:  # that rank's machine cannot reach the folder
@@ -85,6 +89,6 @@ def _name(rank: int) -> str:
 
 def _reached(folder: RunFolder | None) -> RunFolder | None:
     """The first rank's folder, if this rank sees the very same one and not a copy."""
-    sign = folder and (folder.path.absolute(), folder.marked(uuid.uuid4().hex).absolute())
-    path, mark = ranks.gathered(sign)[0]
+    sign: Any = folder and (folder.path.absolute(), folder.marked(uuid.uuid4().hex).absolute())
+    path, mark = Team.of_job().gathered(sign)[0]
     return RunFolder(path) if mark.exists() else None

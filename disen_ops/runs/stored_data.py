@@ -2,17 +2,23 @@
 
 import dataclasses
 import json
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from disen_ops.common.team import ALONE, Team
+from disen_ops.data.division import axes_for
 from disen_ops.data.pairs import Pairs
 from disen_ops.data.problem import Data, domains_of
 from disen_ops.data.split import PARTS, CrossSplit, Split
 from disen_ops.data.timeline import Timeline
 from disen_ops.graph import Graph
+from disen_ops.graph.axes import Axis
+from disen_ops.graph.share import placed
+from disen_ops.graph.spread import Sliced, blocks_of, whole_of
 from disen_ops.runs.store import reading
 
 _EVENT_COLUMNS = "users", "items", "times", "weights", "parts"
@@ -33,53 +39,81 @@ class StoredData:
     """Data as a pair of files holds it, with no graph built."""
 
     text: str
-    tensors: dict[str, Tensor]
+    tensors: Mapping[str, Sliced]
     path: Path = Path()
 
     @classmethod
     def of(cls, data: Data) -> Self:
-        tensors = {"shared": data.shared} if isinstance(data, CrossSplit) else {}
+        """For a rank's share, that of the whole job's data."""
+        tensors: dict[str, Sliced] = {"shared": data.shared} if isinstance(data, CrossSplit) else {}
         listed = []
         for side, domain in enumerate(domains_of(data)):
-            for part, graph in zip(PARTS, map(domain.part, PARTS), strict=True):
-                tensors[f"{side}/{part}/degrees"] = graph.degrees()
-                tensors[f"{side}/{part}/items"] = packed(graph.cols, graph.shape[1])
-                if (graph.weight != 1).any():
-                    tensors[f"{side}/{part}/weights"] = graph.weight
             fields = {name: getattr(domain, name) for name in ("name", "protocol", "mask_valid")}
-            fields |= _ids_of(domain)
-            if domain.rejected:
-                fields["rejected"] = _ids_of(domain.rejected)
-                # Two domains may hold the same tensors, which safetensors refuses to save.
-                tensors[f"{side}/rejected/users"] = domain.rejected.users.clone()
-                tensors[f"{side}/rejected/items"] = domain.rejected.items.clone()
+            fields |= {"user_ids": list(domain.all_user_ids()), "item_ids": list(domain.item_ids)}
+            if (rejected := domain.rejected).user_ids:
+                fields["rejected"] = {
+                    n: list(getattr(rejected, n)) for n in ("user_ids", "item_ids")
+                }
             if domain.timeline:
-                columns = {n: t for n, t in vars(domain.timeline).items() if n in _EVENT_COLUMNS}
-                tensors |= {f"{side}/timeline/{n}": t for n, t in columns.items() if t is not None}
                 fields["timeline"] = {name: getattr(domain.timeline, name) for name in _CLOCK}
+            tensors |= {f"{side}/{name}": tensor for name, tensor in _tensors_of(domain)}
             listed.append(fields)
         return cls(json.dumps(listed) + "\n", tensors)
 
-    def built(self) -> Data:
-        tensors, domains = self.tensors, []
+    def built(self, team: Team = ALONE) -> Data:
+        """This member's share."""
         with reading(self.path):
-            for side, fields in enumerate(json.loads(self.text)):
-                shape = len(fields["user_ids"]), len(fields["item_ids"])
-                for part in PARTS:
-                    degrees, items = (tensors[f"{side}/{part}/{n}"] for n in ("degrees", "items"))
-                    users = torch.repeat_interleave(degrees.int())
-                    weights = tensors.get(f"{side}/{part}/weights")
-                    fields[part] = Graph.from_edges(users, unpacked(items), shape, weights)
-                if "rejected" in fields:
-                    pairs: Any = {n: tensors[f"{side}/rejected/{n}"] for n in ("users", "items")}
-                    fields["rejected"] = Pairs(**fields["rejected"], **pairs)
-                if "timeline" in fields:
-                    columns: Any = {n: tensors.get(f"{side}/timeline/{n}") for n in _EVENT_COLUMNS}
-                    fields["timeline"] = Timeline(**fields["timeline"], **columns, shape=shape)
-                domains.append(Split(**fields))
-            first, *others = domains
-            return CrossSplit((first, others[0]), tensors["shared"]) if others else first
+            listed = json.loads(self.text)
+            shared = whole_of(self.tensors["shared"]) if listed[1:] else None
+            degrees = [self._whole(side, "train/degrees") for side in range(max(len(listed), 1))]
+            axes = axes_for(degrees, shared, team)
+            first, *others = map(self._domain, range(len(listed)), listed, axes)
+            return first if shared is None else CrossSplit((first, others[0]), shared)
+
+    def _whole(self, side: int, name: str) -> Tensor:
+        return whole_of(self.tensors[f"{side}/{name}"])
+
+    def _domain(self, side: int, fields: dict[str, Any], axis: Axis) -> Split:
+        def own(name: str, lengths: Tensor) -> Any:
+            stored = self.tensors.get(f"{side}/{name}")
+            return None if stored is None else axis.cut(stored, lengths)
+
+        everyone, fields["user_ids"] = len(fields["user_ids"]), axis.cut_ids(fields["user_ids"])
+        shape = len(fields["user_ids"]), len(fields["item_ids"])
+        for part in PARTS:
+            degrees = self._whole(side, f"{part}/degrees")
+            users = torch.repeat_interleave(axis.cut(degrees).int())
+            items = unpacked(axis.cut(self.tensors[f"{side}/{part}/items"], degrees))
+            graph = Graph.from_edges(users, items, shape, own(f"{part}/weights", degrees))
+            fields[part] = placed(graph, axis)
+        if "rejected" in fields:
+            pairs: Any = {
+                name: self._whole(side, f"rejected/{name}") for name in ("users", "items")
+            }
+            fields["rejected"] = Pairs(**fields["rejected"], **pairs)
+        if "timeline" in fields:
+            lengths = torch.zeros(everyone, dtype=torch.int64)
+            for block in blocks_of(self.tensors[f"{side}/timeline/users"]):
+                lengths += block.bincount(minlength=everyone)
+            columns = {name: own(f"timeline/{name}", lengths) for name in _EVENT_COLUMNS}
+            columns["users"] = axis.numbers(columns["users"])
+            fields["timeline"] = Timeline(**fields["timeline"], **columns, shape=shape, axis=axis)
+        return Split(**fields)
 
 
-def _ids_of(holder: Split | Pairs) -> dict[str, list[str]]:
-    return {"user_ids": list(holder.user_ids), "item_ids": list(holder.item_ids)}
+def _tensors_of(domain: Split) -> Iterator[tuple[str, Sliced]]:
+    axis = domain.axis
+    for part, graph in zip(PARTS, map(domain.part, PARTS), strict=True):
+        degrees = graph.degrees()
+        yield f"{part}/degrees", axis.spread(degrees)
+        yield f"{part}/items", axis.spread(packed(graph.cols, graph.shape[1]), degrees)
+        if axis.team.any(graph.weight != 1):
+            yield f"{part}/weights", axis.spread(graph.weight, degrees)
+    if domain.rejected.user_ids:
+        yield from zip(("rejected/users", "rejected/items"), domain.rejected.columns(), strict=True)
+    if timeline := domain.timeline:
+        lengths = timeline.lengths()
+        columns = vars(timeline) | {"users": axis.places_of(timeline.users)}
+        for name in _EVENT_COLUMNS:
+            if columns[name] is not None:
+                yield f"timeline/{name}", axis.spread(columns[name], lengths)

@@ -6,13 +6,12 @@ import functools
 import torch
 from torch import Tensor
 
-from disen_ops.common import ranks
 from disen_ops.data.problem import Problem
 from disen_ops.graph import Graph
-from disen_ops.graph.csr import starts_of
 from disen_ops.graph.sparse import Sparse
 from disen_ops.ops.edges import entry_dots
 from disen_ops.ops.sparse_topk import sparse_topk
+from disen_ops.scoring.products import product_of
 from disen_ops.scoring.walk import WalkConfig
 
 WITHIN, ACROSS = 200, 500
@@ -41,16 +40,15 @@ class Hop:
         if target is not source:  # only the users who are in both lead anywhere
             bridge = target.degrees().nonzero()[:, 0]
             source, target = source.select(bridge), target.select(bridge)
-        self.source = source
-        self.target = Sparse.weighted(target) if weighted else Sparse.pattern(target)
-        self.popularity = target.T.degrees()
+        self.product = product_of(source, target, weighted=weighted)
+        self.degrees, self.popularity = source.T.degrees(), target.T.degrees()
         if weighted:
             self.popularity = target.T @ target.weight.new_ones(target.shape[0])
         # A user costs the product of its degrees, and the busiest say the least of any one pair.
         # So they are left out where the time would otherwise outgrow the edges, as with crawlers.
-        self.terms = source.degrees() * target.degrees()
+        self.terms = source.axes[0].joined(source.degrees() * target.degrees())
         rising = self.terms.sort().values
-        budget = max(_FREE_TERMS, _TERMS_AN_EDGE * max(source.num_edges, target.num_edges))
+        budget = max(_FREE_TERMS, _TERMS_AN_EDGE * max(source.total_edges, target.total_edges))
         affordable = rising[: max(1, int((rising.cumsum(0) <= budget).sum()))]
         self.is_followed = self.terms <= affordable[-1]
 
@@ -58,25 +56,14 @@ class Hop:
         self, config: WalkConfig, k: int, rows: Tensor | None = None, *, skip_own: bool = False
     ) -> Sparse:
         """With `rows`, a mask, the other items get no neighbours."""
-        degrees = self.source.T.degrees()
-        if is_divided := ranks.are_together():  # each finds the neighbours of some of the items
-            wanted = torch.ones_like(degrees, dtype=torch.bool) if rows is None else rows
-            own, rows = ranks.own_stretch((degrees + k) * wanted), torch.zeros_like(wanted)
-            rows[own] = wanted[own]
-        by_item = _power(degrees, config.history_power)
-        found = sparse_topk(
-            Sparse.pattern(self.source.T),
-            self.target,
+        by_item = _power(self.degrees, config.history_power)
+        return self.product(
             k,
             rows=by_item if rows is None else by_item * rows,
             inner=_power(self.terms, config.user_power / 2) * self.is_followed,
             columns=_power(self.popularity, config.popularity_power),
             skip_diagonal=skip_own,
         )
-        if not is_divided:
-            return found
-        offsets = starts_of(ranks.total(found.offsets.diff()))
-        return Sparse(offsets, ranks.joined(found.cols), ranks.joined(found.values), found.columns)
 
 
 class Walks:

@@ -108,7 +108,8 @@ class TimedScorers(Scorers):
         assert domain.timeline is not None
         counts = domain.timeline.counts()
         totals = counts.new_zeros(len(domain.item_ids), len(HALF_LIVES))
-        return totals.index_add_(0, domain.train.cols.long(), counts).to(self.problem.device)
+        totals.index_add_(0, domain.train.cols.long(), counts)
+        return domain.team.sum(totals).to(self.problem.device)
 
     @property
     def item_terms(self) -> Tensor:

@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self, TextIO
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from disen_ops.common.errors import Notice
+from disen_ops.graph.axes import Axis
 
 _MOST_PADDING, _ID_BLOCK = 2**33, 2**22  # in bytes
 _SHOWN_ITEMS = 10
@@ -117,6 +119,19 @@ class Recommendations:
     def skipping(self, unknown: list[str]) -> Self:
         return (
             dataclasses.replace(self, unknown_items=(*dict.fromkeys(unknown),)) if unknown else self
+        )
+
+    def joined(self, users: Axis) -> Self:
+        """From each rank's lists for all of its own users, the whole job's."""
+        if users.team.is_alone:
+            return self
+        return dataclasses.replace(
+            self,
+            users=list(users.joined_ids(self.users)),
+            sources=list(users.joined_ids(self.sources)),
+            items=users.joined(torch.from_numpy(self.items)).numpy(),
+            scores=users.joined(torch.from_numpy(self.scores)).numpy(),
+            already_had=users.team.sum(self.already_had),
         )
 
     @classmethod

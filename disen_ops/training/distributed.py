@@ -1,4 +1,4 @@
-"""A training job under torchrun: joining it, and checking that its ranks agree."""
+"""Joins the other ranks of a job under torchrun."""
 
 import contextlib
 import importlib
@@ -6,14 +6,13 @@ import os
 import time
 import uuid
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import PrefixStore, Store
 from torch.distributed.rendezvous import rendezvous
 
-from disen_ops.common.ranks import gathered
+from disen_ops.common.team import Team
 from disen_ops.training.resources import checked_device
 
 _PATIENCE_SECONDS = 1800  # torch's own
@@ -75,15 +74,4 @@ def _attempt(store: Store, rank: int, size: int) -> str:
 
 
 def restarted() -> bool:
-    return any(gathered(int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))))
-
-
-def require_agreement(**facts: Any) -> None:
-    """Ranks that read different files would train on quietly, to a wrong result."""
-    everyone = gathered(facts)
-    for rank, theirs in enumerate(everyone):
-        if differing := [name for name in facts if theirs[name] != everyone[0][name]]:
-            raise ValueError(
-                f"ranks 0 and {rank} differ in their {differing[0]}; every rank needs the same"
-                " command, data and run folder"
-            )
+    return Team.of_job().any(int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) > 0)

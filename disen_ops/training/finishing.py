@@ -11,13 +11,11 @@ from disen_ops.evaluation.comparison import gathered, tested, validated, validat
 from disen_ops.evaluation.protocols import held_out_parts
 from disen_ops.nn import GraphHolder
 from disen_ops.training.continuing import continued
-from disen_ops.training.division import Division
 from disen_ops.training.run import Run
-from disen_ops.training.shelving import shelve
 
 
 def interactions(data: Data) -> int:
-    return sum(domain.train.num_edges for domain in domains_of(data))
+    return sum(domain.train.total_edges for domain in domains_of(data))
 
 
 def learn(run: Run, data: Data, steps: int) -> None:
@@ -25,30 +23,15 @@ def learn(run: Run, data: Data, steps: int) -> None:
     run.serve(data, continued(run.model, run.learned, data, run.description["seed"], steps))
 
 
-def _learn_held_out(run: Run, parts: list[str], steps: int, division: Division | None) -> None:
+def _learn_held_out(run: Run, parts: list[str], steps: int) -> None:
     for module in run.model.modules():  # two sets of graphs would be the job's peak
         if isinstance(module, GraphHolder):
             del module.graph
     run.serve(run.learned, run.model, run.tables)  # which drops what the scorers have built
-    data = growing.pooled(run.learned, parts)
-    if division is None:
-        return learn(run, data, steps)
-    shares = division.share(run.learned), division.share(data)
-    for whole in (run.data, run.learned, data):
-        shelve(whole)
-    model = continued(run.model, *shares, run.description["seed"], steps)
-    return run.serve(data, model, division.tables(model))
+    learn(run, growing.pooled(run.learned, parts), steps)
 
 
-def finish(
-    run: Run,
-    best_epoch: int,
-    steps: int,
-    *,
-    compare: bool,
-    refit: bool | None,
-    division: Division | None = None,
-) -> None:
+def finish(run: Run, best_epoch: int, steps: int, *, compare: bool, refit: bool | None) -> None:
     """Validation makes every choice, and the test is read after them and before it is learned."""
     data, seed, held_out = run.data, run.description["split_seed"], held_out_parts(run.problems)
     selection = [each.chosen for each in run.scorers]
@@ -62,7 +45,7 @@ def finish(
     is_stale = growing.has_borrowed_validation(data) or growing.is_by_date(data)
     if refit is not False and held_out == ["test", "valid"] and is_stale:
         before_test = ["valid"]
-        _learn_held_out(run, before_test, steps, division)
+        _learn_held_out(run, before_test, steps)
     if "test" in held_out:
         parts["test"] = [tested(each, seed, baselines=compare) for each in run.scorers]
         if repeats:
@@ -73,10 +56,10 @@ def finish(
     if refit is None:
         refit = growing.is_own_split(data) or "test" not in held_out
     domains = domains_of(run.learned) if refit else ()
-    after_test = [p for p in ("valid", "test") if any(d.part(p).num_edges for d in domains)]
+    after_test = [p for p in ("valid", "test") if any(d.part(p).total_edges for d in domains)]
     if after_test:
         run.measured_tables = run.tables
-        _learn_held_out(run, after_test, steps, division)
+        _learn_held_out(run, after_test, steps)
 
     names = [problem.name for problem in run.problems]
     run.metrics = gathered(names, {part: parts[part] for part in held_out}) | {

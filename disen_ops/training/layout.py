@@ -11,7 +11,9 @@ from disen_ops.common import ranks
 from disen_ops.data.problem import Data, domains_of
 from disen_ops.graph.axes import SharedAxis
 from disen_ops.graph.share import Share
+from disen_ops.graph.spread import Holding, Sliced, Spread
 from disen_ops.models import Model
+from disen_ops.models.base import tables_of
 
 
 class Layout:
@@ -62,11 +64,17 @@ class Layout:
     def cut(self, name: str, whole: Tensor) -> Tensor:
         return whole[self.places(name)] if name in self.axes else whole
 
-    def joined(self, name: str, held: Tensor) -> Tensor:
+    def length(self, name: str) -> int:
+        """The whole job's number of rows in a node table."""
+        return sum(axis.length() for axis in self.axes[name])
+
+    def spread(self, name: str, held: Tensor) -> Sliced:
+        """The whole job's tensor. What every rank holds comes from the first."""
         if name not in self.axes:
             return held
-        parts = [axis.joined(part) for axis, part in self._parts(name, held)]
-        return torch.cat(parts) if parts[1:] else parts[0]
+        places, is_own = self.rows_of({name: name})[name]
+        kept = is_own if dist.get_rank() else slice(None)
+        return Spread(held[kept], Holding(places[kept], self.length(name)))
 
     def _common(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
         """Views of what every rank holds."""
@@ -96,3 +104,16 @@ class Layout:
                     f" {type(model).__name__}.node_tables"
                 )
             parameter.detach().copy_(values)
+
+
+@torch.no_grad()
+def require_same_items(model: Model) -> None:
+    """A model that sums over edges by itself sees one rank's, and would quietly learn wrongly."""
+    for each in tables_of(model.eval()):
+        lengths = each.items.square().sum(dim=1)
+        mean = ranks.total(lengths) / dist.get_world_size()
+        if ranks.total((lengths - mean).norm()) > 1e-2 * mean.norm():
+            raise ValueError(
+                "the ranks' models give different embeddings of the items; under torchrun, sums"
+                " over an item's users must go through the ops, or else leave node_tables out"
+            )

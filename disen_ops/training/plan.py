@@ -9,21 +9,19 @@ from typing import Any, cast
 import torch
 
 from disen_ops.common.errors import Notice, Option, UsageError
-from disen_ops.common.ranks import gathered
+from disen_ops.common.team import ALONE, Team
+from disen_ops.data.division import divided
 from disen_ops.data.growing import pooled_domain
 from disen_ops.data.loading import load_data
 from disen_ops.data.options import DataOptions
-from disen_ops.data.problem import Data, domains_of, graphs_of, problems_of
+from disen_ops.data.problem import Data, domains_of, graphs_of, problems_of, team_of
 from disen_ops.data.split import CrossSplit, Split
 from disen_ops.evaluation.protocols import held_out_parts
 from disen_ops.models import MODELS, Config, Model
 from disen_ops.models.naming import class_of, name_of, short
 from disen_ops.randomness import Stream
 from disen_ops.training.building import required, stored_class
-from disen_ops.training.distributed import require_agreement
-from disen_ops.training.division import Division
 from disen_ops.training.resources import job_bytes, memory_for_one
-from disen_ops.training.shelving import shelve
 
 DATA_OPTIONS = {field.name for field in dataclasses.fields(DataOptions)}
 _MAY_CHANGE = "epochs", "patience", "patience_steps", "least_gain"
@@ -43,8 +41,8 @@ class Request:
     device: torch.device = dataclasses.field(default_factory=lambda: torch.device("cpu"))
     ending: dict[str, bool | None] = dataclasses.field(default_factory=dict)
     """Whether to compare and to refit; None where it was not said."""
-    is_rank: bool = False
-    """Whether this is one of torchrun's ranks, which all make the same request."""
+    team: Team = ALONE
+    """The processes that train together. They all make the same request."""
     split_seed: int | None = None
 
 
@@ -54,11 +52,9 @@ class Plan:
     config: Config
     seed: int
     data: Data
+    """Under torchrun, this rank's share, unless the job cannot be divided."""
     description: dict[str, Any]
     device: torch.device
-    division: Division | None = None
-    share: Data | None = None
-    """With a `division`, what this rank trains on."""
 
 
 def planned(
@@ -77,23 +73,28 @@ def planned(
     kind = kind or (None if request.model is None else class_of(request.model))
     if kind:
         configured(kind, request, stored)  # a mistake there should not wait for the data
-    domains = kind.domain_count if kind else None
-    data = load_data(*request.sources, options, split_seed, domains=domains)
+    domains, team = kind.domain_count if kind else None, request.team
+    reading = kind and name_of(kind), options, split_seed
+    team.require_agreement(checkpoint=bool(stored), settings=reading)
+    readers = ALONE if kind and not kind.node_tables else team
+    data = load_data(*request.sources, options, split_seed, domains=domains, team=readers)
     kind = kind or next(m for m in MODELS.values() if m.domain_count == len(domains_of(data)))
     if stored_data and options.changed() == stored.get("data_options"):
-        data = _as_it_was_split(data, stored_data)
+        data = _as_it_was_split(data, stored["data"]["fingerprint"], stored_data)
     config, given = configured(kind, request, stored)
     if options.weight_column and not config.applies("weight_column"):
         raise UsageError(Option("weight_column"), " has no effect: only the softmax reads weights")
     if config.patience and options.valid_share and isinstance(data, Split):
         data = data.with_validation(split_seed)
-    summary, division, share = data.summary(), None, None
-    if request.is_rank:
-        require_agreement(data=summary["fingerprint"], settings=(name_of(kind), vars(config), seed))
-        division = Division.of(kind, data)
-        share = division.share(data) if division else None
+    summary = data.summary()
+    team.require_agreement(data=summary["fingerprint"], settings=(vars(config), seed))
+    data = divided(data, readers)
+    if team_of(data) != team:
+        cause = "there are too few users" if kind.node_tables else "it declares no node_tables"
+        said = f"every rank trains all of {kind.__name__} by itself, as {cause}"
+        warnings.warn(Notice(said), stacklevel=2)
     if not stored:
-        config = _fitted(kind, config, given, data, share, seed, request.device)
+        config = _fitted(kind, config, given, data, seed, request.device)
         if config.patience and "epochs" not in given and not _has_validation(data):
             if not (blind := config.without_validation()) and not options.valid_share:
                 cause = "with no share for validation, nothing stops training"
@@ -111,7 +112,7 @@ def planned(
         "data_options": stored.get("data_options", {}) | options.changed(),
         "data": summary,
     }
-    return Plan(kind, config, seed, data, description, request.device, division, share)
+    return Plan(kind, config, seed, data, description, request.device)
 
 
 def checked_seed(seed: Any) -> int:
@@ -120,7 +121,7 @@ def checked_seed(seed: Any) -> int:
     return operator.index(seed)
 
 
-def _as_it_was_split(data: Data, stored_data: Callable[[], Data]) -> Data:
+def _as_it_was_split(data: Data, fingerprint: str, stored_data: Callable[[], Data]) -> Data:
     """A run that kept no times resumes on its own split, if the interactions are still the same."""
 
     def contents(each: Data) -> list[str]:
@@ -128,6 +129,8 @@ def _as_it_was_split(data: Data, stored_data: Callable[[], Data]) -> Data:
         return [dataclasses.replace(d, train=d.train.binary()).fingerprint() for d in wholes]
 
     if not any(domain.timeline for domain in domains_of(data)):
+        return data
+    if data.summary()["fingerprint"] == fingerprint:
         return data
     stored = stored_data()
     has_times = any(domain.timeline for domain in domains_of(stored))
@@ -143,25 +146,20 @@ def _fitted(
     config: Config,
     given: set[str],
     data: Data,
-    share: Data | None,
     seed: int,
     device: torch.device,
 ) -> Config:
     """Narrowed until it fits in memory, and then suited to the data by the model."""
-    width, memory = getattr(config, "dim", None), memory_for_one(device)
-    if share:
-        memory = min(gathered(memory))
-    while "dim" not in given and job_bytes(kind, config, data, share) > _MOST_OF_MEMORY * memory:
+    width, memory = getattr(config, "dim", None), team_of(data).min(float(memory_for_one(device)))
+    while "dim" not in given and job_bytes(kind, config, data) > _MOST_OF_MEMORY * memory:
         if not (narrower := config.narrower()):
             break
         config = narrower
-    if job_bytes(kind, config, data, share) > memory:
+    if job_bytes(kind, config, data) > memory:
         return config  # to be refused
     is_narrowed = getattr(config, "dim", None) != width
-    if share:
-        shelve(data)
     with Stream(device, own=kind.contained).seeded(seed, 0, 3):
-        graphs = (graph.to(device) for graph in graphs_of(share or data))
+        graphs = (graph.to(device) for graph in graphs_of(data))
         config = cast(Config, kind.fitted(config, given, *graphs))
     if (now := getattr(config, "dim", None)) != width:
         cause = f"to fit in {memory / 1e9:.1f} GB" if is_narrowed else "as the data is large"

@@ -8,15 +8,13 @@ import psutil
 import torch
 
 from disen_ops.common import limits
-from disen_ops.common.ranks import gathered
-from disen_ops.data.problem import Data, Problem, domains_of, graphs_of, problems_of
+from disen_ops.data.problem import Data, Problem, domains_of, graphs_of, problems_of, team_of
 from disen_ops.data.split import PARTS
 from disen_ops.models import Config, Model
 from disen_ops.scoring.neighbours import neighbour_count
 
 _BASE_BYTES, _EDGE_BYTES, _EVENT_BYTES = 900e6, 48, 50
 _USABLE = 0.75  # of a GPU: a captured step has the allocator reserve a third more than it uses
-_SERVED_TABLES = 3  # the model's, its embeddings, and those that the test was read on
 _SAMPLING_SECONDS = 0.02
 _NEIGHBOUR_BYTES = 28  # while the blend's weights are being chosen
 
@@ -40,22 +38,16 @@ def memory_for_one(device: torch.device) -> float:
     return limits.memory_bytes(sharing)
 
 
-def job_bytes(model: type[Model], config: Config, data: Data, share: Data | None = None) -> float:
+def job_bytes(model: type[Model], config: Config, data: Data) -> float:
     """The model's own estimate, with Python's libraries, two copies of the data and the walk.
 
-    A rank trains on its `share` while the data waits on disk, and needs that only at the end.
+    For a rank's share, it is that of the rank which needs the most.
     """
     edges = sum(domain.part(part).num_edges for domain in domains_of(data) for part in PARTS)
     events = sum(len(domain.timeline.times) for domain in domains_of(data) if domain.timeline)
     neighbours = sum(map(_most_neighbours, problems_of(data, torch.device("cpu"))))
     held = _EDGE_BYTES * edges + _EVENT_BYTES * events + _NEIGHBOUR_BYTES * neighbours
-    if share is None:
-        return model.peak_bytes(config, *graphs_of(data)) + _BASE_BYTES + held
-    nodes = sum(sum(domain.train.shape) for domain in domains_of(data))
-    tables = _SERVED_TABLES * 4 * getattr(config, "dim", 0) * nodes
-    training = model.peak_bytes(config, *graphs_of(share))
-    own = _BASE_BYTES + tables + max(training, held)
-    return float(max(gathered(own)))
+    return team_of(data).max(float(model.peak_bytes(config, *graphs_of(data)) + _BASE_BYTES + held))
 
 
 def _most_neighbours(problem: Problem) -> float:

@@ -9,16 +9,20 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from disen_ops.common.team import ALONE
+from disen_ops.data.division import divided
 from disen_ops.data.growing import pooled
-from disen_ops.data.problem import Data, Problem, problems_of
+from disen_ops.data.problem import Data, Problem, problems_of, team_of
 from disen_ops.evaluation.comparison import judge_for
 from disen_ops.evaluation.protocols import Judge
+from disen_ops.graph.spread import Sliced, whole_of
 from disen_ops.models import Embeddings, Model
 from disen_ops.models.base import tables_of
 from disen_ops.models.naming import short
 from disen_ops.scoring.scorers import Neighbours, Scorers
 from disen_ops.scoring.timed import scorers_of
 from disen_ops.training.building import built, required
+from disen_ops.training.layout import Layout
 
 Record = dict[str, Any]
 """One epoch: `epoch`, `seconds`, `loss` by term, `valid`, `score`, and the model's diagnostics."""
@@ -136,12 +140,47 @@ class Run:
     def serve(self, data: Data, model: Model, tables: Sequence[Embeddings] = ()) -> None:
         """Puts a model that has learned `data` in this one's place. The choices stay.
 
-        A rank's model has only some users, and so comes with the whole job's `tables`.
+        Its `tables` are computed, unless they are given.
         """
         self.learned, self.model_or_state = data, model
         self.scorers = all_scorers(data, tables or model, self.metrics["selection"], self.device)
         for derived in ("measured", "judges"):
             vars(self).pop(derived, None)
+
+    def whole_state(self) -> dict[str, Sliced]:
+        """The `state_dict` of the model; on a rank's share, that of the whole job's."""
+        if not isinstance(model := self.model_or_state, Model):
+            return dict(model)
+        layout, state = Layout.of(model, self.learned), model.state_dict()
+        return {name: layout.spread(name, held) if layout else held for name, held in state.items()}
+
+    def whole_tables(self, tables: Sequence[Embeddings]) -> list[dict[str, Sliced]]:
+        """The same for each domain's tables, by name."""
+        found = []
+        for each, problem in zip(tables, self.problems, strict=True):
+            found.append({"users": problem.domain.axis.spread(each.users), "items": each.items})
+            if each.decoded is not None:
+                found[-1]["decoded"] = problem.source.axis.spread(each.decoded)
+        return found
+
+    def gather(self) -> None:
+        """Turns each rank's share of a run into the whole of it."""
+
+        def whole(tensors: dict[str, Sliced]) -> dict[str, Tensor]:
+            return {name: whole_of(tensor).to(self.device) for name, tensor in tensors.items()}
+
+        if team_of(self.learned).is_alone:
+            return
+        neighbours, self.model_or_state = self.neighbours, whole(self.whole_state())
+        tables, measured = (
+            [Embeddings(**whole(side)) for side in self.whole_tables(each)] if each else []
+            for each in (self.tables, self.measured_tables)
+        )
+        self.measured_tables, has_learned_more = measured or None, self.learned is not self.data
+        self.data_or_reader = divided(self.data, ALONE)
+        self.learned = divided(self.learned, ALONE) if has_learned_more else self.data
+        selection = self.metrics["selection"]
+        self.scorers = all_scorers(self.learned, tables, selection, self.device, neighbours)
 
 
 AnyRun = TypeVar("AnyRun", bound=Run)

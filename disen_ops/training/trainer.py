@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -18,7 +18,6 @@ from disen_ops.data.batches import Batches
 from disen_ops.data.problem import Data, graphs_of, problems_of
 from disen_ops.evaluation.protocols import Validation, held_out_parts
 from disen_ops.graph import Graph
-from disen_ops.graph.axes import SharedAxis
 from disen_ops.models.base import Model, tables_of
 from disen_ops.models.config import Config
 from disen_ops.randomness import Stream
@@ -70,7 +69,10 @@ class Trainer:
 
     @functools.cached_property
     def validation(self) -> Validation | None:
-        return validation_of(self.data, self.config, self.seed, self.device)
+        """None if the data has no such part."""
+        problems = problems_of(self.data, self.device)
+        has_valid = "valid" in held_out_parts(problems)
+        return Validation(problems, self.seed, self.config.validation_users) if has_valid else None
 
     @functools.cached_property
     def _replay(self) -> Replay | None:
@@ -231,15 +233,6 @@ class Trainer:
         self.model.load_state_dict(groups["model"])
         adam = {int(group[4:]): part for group, part in groups.items() if group.startswith("adam")}
         self.optimizer.restore(adam)
-
-
-def validation_of(
-    data: Data, config: Config, seed: int, device: torch.device, own: Sequence[SharedAxis] = ()
-) -> Validation | None:
-    """None if the data has no such part."""
-    problems = problems_of(data, device)
-    has_valid = "valid" in held_out_parts(problems)
-    return Validation(problems, seed, config.validation_users, own) if has_valid else None
 
 
 def _plain(figures: Any) -> Any:

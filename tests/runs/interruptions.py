@@ -14,13 +14,13 @@ import tempfile
 import warnings
 from pathlib import Path
 
-import safetensors.torch
 import torch
 
 import disen_ops
 from disen_ops.cli import runs
 from disen_ops.data.synthetic import planted_split, tastes
 from disen_ops.report import page
+from disen_ops.runs import tensor_files
 
 DATA = planted_split("film", tastes(30, 3, 0), 30, 200, 3)
 NEW = planted_split("film", tastes(35, 3, 1), 36, 40, 3)
@@ -122,12 +122,15 @@ def stopped(command, run, at, how):
         if changes_a_file(event, arguments):
             operation(needs_space=event not in ("os.remove", "os.rmdir"))
 
-    def half_saved(tensors, path, metadata, save=safetensors.torch.save_file):
+    def half_saved(path, tensors, metadata, save=tensor_files.write):
+        save(path, tensors, metadata)
+        content = path.read_bytes()
         os.truncate(path, 9)
         operation()
-        save(tensors, path, metadata)
+        with path.open("r+b") as file:
+            file.write(content)
 
-    sync, safetensors.torch.save_file = os.fsync, half_saved
+    sync, tensor_files.write = os.fsync, half_saved
     os.fsync = lambda handle: operation() or sync(handle)
     sys.addaudithook(audit)
     try:

@@ -211,7 +211,7 @@ def test_a_replacement_never_resumes_from_the_run_that_it_replaces(run):
 
 
 def test_resuming_on_a_gpu_leaves_the_cpu_its_kernels():
-    job, on_cpu = Job(None, torch.device("cuda"), shared=False), backends.choices("cpu")
+    job, on_cpu = Job(None, torch.device("cuda")), backends.choices("cpu")
     job.plan = mock.Mock(description={})
     with contextlib.ExitStack() as stack:
         job._choose_backends(stack, {"cuda": backends.choices("cuda")})

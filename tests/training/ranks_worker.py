@@ -13,20 +13,22 @@ import disen_ops
 from disen_ops import Graph, edge_softmax, info_nce, intent_aggregate, masked_propagate, propagate
 from disen_ops.common import ranks
 from disen_ops.common.errors import Notice
+from disen_ops.common.team import Team
 from disen_ops.data.batches import DomainBatch
+from disen_ops.data.division import divided
 from disen_ops.data.loading import load_domains, load_split
-from disen_ops.data.problem import domains_of
+from disen_ops.data.problem import domains_of, problems_of
 from disen_ops.graph.axes import SharedAxis
-from disen_ops.graph.share import Share
+from disen_ops.graph.share import moved
+from disen_ops.graph.spread import whole_of
 from disen_ops.models import MODELS, LightGCN
 from disen_ops.models.base import tables_of
 from disen_ops.nn import IntentRouting
 from disen_ops.ops.masked_encoder import has_kernel, masked_encoder
 from disen_ops.runs import shards
 from disen_ops.runs.run_folder import RunFolder
-from disen_ops.training import distributed
+from disen_ops.training import building, distributed
 from disen_ops.training.building import built
-from disen_ops.training.division import Division, outline
 from disen_ops.training.trainer import Trainer
 from tests.samples import BOOKS, FILMS, shop
 
@@ -53,61 +55,73 @@ def assert_near(found, expected, case=None, share=2e-5):
     assert (found - expected).norm() <= share * expected.norm(), case
 
 
+def joined(trainer, name, held):
+    return whole_of(trainer.layout.spread(name, held))
+
+
+def whole_state(trainer):
+    return {name: joined(trainer, name, t) for name, t in trainer.model.state_dict().items()}
+
+
 def trainers(model, preset, changes):
-    """One process's, this rank's, and the division. They compute gradients, and do not move."""
+    """One process's and this rank's. They compute gradients, and do not move."""
     kind, data = MODELS[model], TWO if model == "disco" else ONE
     config = kind.config_class.preset(preset, dim=16, **changes)
-    still, division = dataclasses.replace(config, learning_rate=0), Division.of(kind, data)
-    share = division.share(data)
+    still, share = dataclasses.replace(config, learning_rate=0), divided(data, Team.of_job())
     whole = Trainer(built(kind, data, config, 0, CPU), data, still, 0)
-    part = Trainer(built(kind, share, config, 0, CPU, outline=outline(data)), share, still, 0)
+    part = Trainer(built(kind, share, config, 0, CPU), share, still, 0)
     if model != "disco":  # whose start numbers the users of both domains in another order
-        for name, value in division.state(part.model, data).items():
+        for name, value in whole_state(part).items():
             assert_near(value, whole.model.state_dict()[name], (model, name), 1e-3)
     part.layout.take(part.model, whole.model)
     for trainer in (whole, part):
         for module in trainer.model.modules():
             if getattr(module, "reads_every_row", False):
                 module.size = 512  # one group, so that the softmax draws nothing
-    return whole, part, division
+    return whole, part
 
 
-def same_batches(whole, part, division):
+def same_batches(whole, part):
     """One for each, such that the ranks' together are the one process's."""
     with whole.stream.seeded(1):
         batch = next(iter(whole.batches))
     with part.stream.seeded(1):
         own = next(iter(part.batches))
+    axes = [domain.axis for domain in domains_of(part.data)]
     if isinstance(own[0], DomainBatch):
-        pairs = TWO.overlap()[:, 0].contiguous(), division.users[0].own[part.model.overlap[:, 0]]
+        pairs = TWO.overlap()[:, 0].contiguous(), axes[0].own[part.model.overlap[:, 0]]
         return own, tuple(
             DomainBatch(
                 *map(ranks.joined, (users.own[mine.users], mine.items)),
                 *map(ranks.joined, (torch.searchsorted(*pairs)[mine.pairs], mine.pair_items)),
                 *theirs[4:],
             )
-            for mine, theirs, users in zip(own, batch, division.users, strict=True)
+            for mine, theirs, users in zip(own, batch, axes, strict=True)
         )
     if len(own) == 2:
         return own, batch
     count = dist.get_world_size()
     positives = own[1] % 40 * count + dist.get_rank()  # an item of two ranks would count twice
     own = tuple(ids[:200] for ids in (own[0], positives, own[2]))  # as many on each
-    return own, tuple(map(ranks.joined, (division.users[0].own[own[0]], *own[1:])))
+    return own, tuple(map(ranks.joined, (axes[0].own[own[0]], *own[1:])))
 
 
 def check_models():
     for case in CASES:
-        whole, part, division = trainers(*case)
-        own, batch = same_batches(whole, part, division)
+        whole, part = trainers(*case)
+        own, batch = same_batches(whole, part)
         torch.testing.assert_close(part.step(own), whole.step(batch), rtol=1e-5, atol=1e-8)
         for name, parameter in whole.model.named_parameters():
             found = part.model.get_parameter(name).grad
             assert (found is None) == (parameter.grad is None)
             if found is not None:
-                assert_near(part.layout.joined(name, found), parameter.grad, (case, name))
-        for found, tables in zip(division.tables(part.model), tables_of(whole.model), strict=True):
-            torch.testing.assert_close(vars(found), vars(tables))
+                assert_near(joined(part, name, found), parameter.grad, (case, name))
+        sides = problems_of(part.data, CPU), tables_of(part.model), tables_of(whole.model)
+        for problem, found, tables in zip(*sides, strict=True):
+            torch.testing.assert_close(problem.domain.axis.joined(found.users), tables.users)
+            torch.testing.assert_close(found.items, tables.items)
+            ranked = problem.source.axis.joined(found.factors()[0])
+            torch.testing.assert_close(ranked, tables.factors()[0])
         assert len(part.batches) == len(whole.batches) == sum(1 for _ in part.batches)
         for held, every in zip(*map(domains_of, (part.data, whole.data)), strict=True):
             assert (
@@ -118,7 +132,7 @@ def check_models():
 def check_the_encoder_in_16_bits():
     dense = torch.rand(120, 80, generator=torch.Generator().manual_seed(0)) < 0.6
     whole = Graph.from_torch(dense.float())  # enough edges a row for the 16-bit copy to pay
-    share = Share.cut(
+    share = moved(
         whole, SharedAxis(torch.arange(dist.get_rank(), 120, dist.get_world_size()), 120, 0)
     )
     x = torch.randn(200, 64, generator=torch.Generator().manual_seed(1))
@@ -134,7 +148,7 @@ def check_the_encoder_in_16_bits():
 
 
 def check_that_a_share_is_right_or_refuses():
-    interactions = Division.of(LightGCN, ONE).share(ONE).train
+    interactions = divided(ONE, Team.of_job()).train
     graph, share = (each.bipartite().normalized() for each in (ONE.train, interactions))
     nodes, items = share.axes[0], torch.tensor([-1, -3, -1])
     x = torch.randn(graph.shape[0], 4, generator=torch.Generator().manual_seed(0))
@@ -184,6 +198,16 @@ def check_that_a_run_is_one_process_s():
         assert torch.equal(run.scorers[0].neighbours.dense(), one.scorers[0].neighbours.dense())
 
 
+def check_first_values_that_no_rank_could_hold():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(building, "_SMALL_BYTES", 0)
+        patch.setattr(building, "_outline", None)
+        for preset in ("default", "rlmrec"):
+            run = disen_ops.fit(FILMS, preset=preset, dim=16, epochs=1, compare=False, refit=False)
+            assert len(run.model.user_embedding.weight.unique(dim=0)) == len(ONE.user_ids)
+            assert_near(run.model.embeddings().items, run.tables[0].items)
+
+
 class Undeclared(LightGCN):
     node_tables = ()
 
@@ -200,12 +224,15 @@ def check_models_that_cannot_be_divided():
         run = disen_ops.fit(FILMS, model=Undeclared, **settings)
     one = disen_ops.fit(FILMS, model=Undeclared, alone=True, **settings)
     assert run.history[0]["loss"] == one.history[0]["loss"]
+    with pytest.warns(Notice, match="too few users"):
+        run = disen_ops.fit(FILMS[FILMS.user.isin(["108", "0108"])], epochs=1)
+    assert len(run.recommend(k=1)) == 2
     with pytest.raises(ValueError, match="different embeddings of the items"):
         disen_ops.fit(FILMS, model=OwnSums, **settings)
 
 
 def check_shards_from_machines_that_do_not_see_the_folder(path):
-    _, part, division = trainers("dccf", "default", {})
+    _, part = trainers("dccf", "default", {})
     part.step(next(iter(part.batches)))
     rows, folder = part.layout.rows_of(part.names_in_state()), RunFolder(path)
     with pytest.MonkeyPatch.context() as patch:
@@ -217,7 +244,7 @@ def check_shards_from_machines_that_do_not_see_the_folder(path):
     own = shards.read(folder.snapshot(), {key: places for key, (places, _) in rows.items()})[0]
     torch.testing.assert_close(own, part.state(), rtol=0, atol=0)
     whole = shards.read(folder.snapshot())[0]
-    for name, value in division.state(part.model, ONE).items():
+    for name, value in whole_state(part).items():
         assert whole[f"model/{name}"].equal(value)
 
 
@@ -228,10 +255,11 @@ if __name__ == "__main__":
         check_the_encoder_in_16_bits()
         check_models()
         check_that_a_run_is_one_process_s()
+        check_first_values_that_no_rank_could_hold()
         check_models_that_cannot_be_divided()
         check_shards_from_machines_that_do_not_see_the_folder(sys.argv[1])
         try:
-            distributed.require_agreement(settings=1, data=dist.get_rank() == 1)
+            Team.of_job().require_agreement(settings=1, data=dist.get_rank() == 1)
         except ValueError as error:
             print(error)
     assert not any("gloo" in name.read_text() for name in Path("/proc/self/task").glob("*/comm"))

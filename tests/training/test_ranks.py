@@ -30,6 +30,10 @@ def test_ranks_match_one_process(tmp_path):
     assert output.count("ranks 0 and 1 differ in their data") == 3
 
 
+def test_shares_are_read_judged_and_stored_as_the_whole_is(tmp_path):
+    finished(torchrun(3, "tests.training.shares_worker", tmp_path))
+
+
 def test_disco_writes_the_folder_of_one_process(tmp_path):
     files = tmp_path / "films.csv", tmp_path / "books.csv"
     for table, file in zip((FILMS, BOOKS), files, strict=True):
@@ -48,6 +52,16 @@ def test_disco_writes_the_folder_of_one_process(tmp_path):
     assert losses[0] == pytest.approx(losses[1], rel=0.02)
     for served, tables in zip(two.tables, two.model.embeddings(), strict=True):
         torch.testing.assert_close(vars(served), vars(tables))
+
+
+def test_ranks_recommend_to_everyone_and_only_one_speaks(tmp_path, cli):
+    disen_ops.fit(FILMS, out=(run := tmp_path / "run"), dim=8, epochs=1)
+    arguments = "recommend", run, "--all", "-k", "1"
+    _, rows, notes = cli(*map(str, arguments))
+    lines = finished(torchrun(2, "disen_ops", *arguments)).splitlines()
+    assert "formulas" in notes
+    assert [lines.count(note) for note in notes.splitlines()] == [1] * notes.count("\n")
+    assert [line for line in lines if line not in notes] == rows.splitlines()
 
 
 def test_a_killed_rank_ends_the_job_and_another_number_continues_it(tmp_path):

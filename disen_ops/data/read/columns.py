@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from disen_ops.common.errors import DataError, Option
+from disen_ops.common.team import Team
 from disen_ops.data.read.decisions import Decisions, ReadOptions
 from disen_ops.data.read.rows import Rows
 from disen_ops.data.read.values import CLOCK, DISLIKE, NUMBER, are, are_dates, are_stamps, present
@@ -66,8 +67,10 @@ class Columns:
     is_time_sure: bool
     decided: Decisions
 
-    def no_rows(self, where: str) -> Rows:
-        return Rows(where, self.names, decided=self.decided, is_time_sure=self.is_time_sure)
+    def no_rows(self, where: str, team: Team) -> Rows:
+        return Rows(
+            where, self.names, decided=self.decided, is_time_sure=self.is_time_sure, team=team
+        )
 
 
 def _plain(name: str) -> str:

@@ -43,7 +43,8 @@ class Filter:
 
     def _among(self, name: str, column: Coded, listed: list[str], *, is_wanted: bool) -> Mask:
         found = [column.among(_spellings(value)) for value in listed]
-        absent = [value for value, rows in zip(listed, found, strict=True) if not rows.any()]
+        pairs = zip(listed, found, strict=True)
+        absent = [value for value, rows in pairs if not column.team.any(rows)]
         if absent and not self.options.is_update:
             known = ", ".join(map(repr, list(column.counts(np.ones_like(found[0])))[:10]))
             self.notes.append(f"{name} is never {absent[0]!r}; its values include {known}")

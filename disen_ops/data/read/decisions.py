@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal, Self
 
 from disen_ops.common.errors import Option
+from disen_ops.common.team import ALONE, Team
 from disen_ops.data.options import DataOptions
 
 Kind = Literal["table", "triples", "pairs", "lists", "matrix"]
@@ -69,10 +70,12 @@ class ReadOptions(DataOptions):
     is_update: bool = False
     inherited: frozenset[str] = frozenset()
     """The options that come from the run. A source that has no use for one ignores it."""
+    team: Team = ALONE
+    """The processes that read the source together. Each parses all of it, and keeps a part."""
 
     @classmethod
-    def of(cls, options: DataOptions) -> Self:
-        return cls(**vars(options))
+    def of(cls, options: DataOptions, team: Team = ALONE) -> Self:
+        return cls(**vars(options), team=team)
 
     def after(self, decided: Decisions) -> Self:
         """For the file that follows one which was read with those decisions."""

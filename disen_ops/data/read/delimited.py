@@ -41,7 +41,7 @@ def read_delimited(
 class _Reader:
     def __init__(self, layout: Layout, options: ReadOptions, where: str) -> None:
         self.layout, self.options, self.places = layout, options, layout.columns.places
-        self.rows = layout.columns.no_rows(where)
+        self.rows = layout.columns.no_rows(where, options.team)
         self.delimiter = layout.delimiter if len(layout.delimiter.encode()) == 1 else "\x1f"
         # Every row may stop short of the header, or end in delimiters.
         widths = set(map(len, layout.body))
@@ -153,7 +153,8 @@ class _Reader:
         }
         tables = [table.filter(is_row[is_plain]), pa.table(others)]
         # The last row stays last, as it may be a total.
-        self.rows.tables += tables if len(is_plain) - 1 in found else tables[::-1]
+        for each in tables if len(is_plain) - 1 in found else tables[::-1]:
+            self.rows.add(each, 0)
         self.rows.count += int(is_row.sum())
         return max(taken - len(is_plain), 0)
 

@@ -16,14 +16,16 @@ import torch
 from torch import Tensor
 
 from disen_ops.common.errors import DataError, Option
+from disen_ops.common.team import Team
 from disen_ops.data.pairs import Pairs
 from disen_ops.data.read import values
 from disen_ops.data.read.columns import candidates
 from disen_ops.data.read.conditions import Filter
 from disen_ops.data.read.decisions import Decisions, ReadOptions
 from disen_ops.data.read.numbering import TOTAL, Coded, Mask, rules_of
-from disen_ops.data.read.rows import HEAD, MEASURES, Rows, in_parallel
+from disen_ops.data.read.rows import MEASURES, Portion, Rows, in_parallel
 from disen_ops.data.read.values import Floats
+from disen_ops.graph.axes import WHOLE, Axis
 
 MAX_SPARSE_IDS = 2_000_000
 """Ids that number the rows of the embedding tables must be below this or the edge count."""
@@ -35,7 +37,7 @@ _MOST_EVENT_TYPES = 30
 
 @dataclasses.dataclass
 class Events:
-    """Interactions in any order, possibly repeated."""
+    """Interactions in any order, possibly repeated. A team's members each have some of them."""
 
     users: Tensor
     items: Tensor
@@ -49,10 +51,14 @@ class Events:
     occasions: str
     """In an update, a hash of the times as they are written, which tells one day from another."""
     protocol: dict[str, Any]
+    team: Team
+    axis: Axis = WHOLE
+    """Which users `users` and `user_ids` are numbered among: at first, all."""
 
 
 def to_events(sources: list[Rows], options: ReadOptions, where: str) -> Events:
     """The sources' interactions under one numbering. Their tables are used up."""
+    options.team.require_agreement(data=[(rows.count, rows.checksum) for rows in sources])
     if not options.is_update and not any(rows.tables or rows.names for rows in sources):
         raise DataError(f"{where} is empty, so it has no interactions")
     try:
@@ -67,13 +73,17 @@ def _release() -> None:
 
 
 class _Sieve:
-    """All sources' columns by role, and which of their rows are still kept."""
+    """All sources' columns by role, and which of their rows are still kept.
+
+    Whatever it decides, it decides on the rows of the whole team.
+    """
 
     def __init__(self, sources: list[Rows], options: ReadOptions, where: str) -> None:
         self.sources, self.options, self.where = sources, options, where
-        self.sizes = [sum(map(len, rows.tables)) for rows in sources]
-        for rows, size in zip(sources, self.sizes, strict=True):
-            if size + rows.dropped.total() != rows.count:
+        self.team, self.portion = options.team, Portion(sources, options.team)
+        self.sizes = self.portion.sizes
+        for rows in sources:
+            if (size := rows.parsed) + rows.dropped.total() != rows.count:
                 raise DataError(f"{rows.where} has {rows.count:,} rows, but {size:,} were parsed")
         self.keep = np.ones(sum(self.sizes), bool)
         self.is_rejected = np.zeros(len(self.keep), bool)
@@ -85,7 +95,7 @@ class _Sieve:
         for rows in sources:
             self.decided = self.decided.completed_by(rows.decided)
         self.has_decimal_commas = any(rows.decided.has_decimal_commas for rows in sources)
-        tables = [table for rows in sources for table in rows.tables if len(table)]
+        tables = [table for rows in sources for table in rows.tables]
         self.chunks = {
             role: [
                 chunk
@@ -102,7 +112,8 @@ class _Sieve:
         has_shape = all(rows.shape is not None for rows in self.sources)
         is_numbered = has_shape and options.ids != "text" and not options.is_update
         roles = sorted(set(self.chunks) - {*MEASURES, *_IDS * is_numbered}, reverse=True)
-        texts = dict(zip(roles, in_parallel(Coded.of, map(self.chunks.pop, roles)), strict=True))
+        coded = zip(roles, in_parallel(Coded.of, map(self.chunks.pop, roles)), strict=True)
+        texts = {role: column.shared(self.portion) for role, column in coded}
         _release()
         if is_numbered:
             texts |= {role: self._row_numbers(axis) for axis, role in enumerate(_IDS)}
@@ -123,7 +134,7 @@ class _Sieve:
         weights = self._weights() if "weight" in self.chunks else None
         times = self._times(texts.get("clock")) if "time" in self.chunks else None
         _release()
-        if not self.keep.any() and not options.is_update:
+        if not self.team.any(self.keep) and not options.is_update:
             reasons = ", ".join(f"{why}: {count}" for why, count in (+self.dropped).items())
             said = f" (dropped, {reasons})" if reasons else ""
             raise DataError(f"{self.where} has no usable rows, so no interactions{said}")
@@ -137,7 +148,7 @@ class _Sieve:
         is_time_sure = options.is_update or all(rows.is_time_sure for rows in self.sources)
         if times is not None and not is_time_sure:
             times = self._checked_times(times, users.codes, items.codes)
-        if len(users.codes):
+        if self.team.sum(len(users.codes)):
             rules = {"user": rules_of(users.values), "item": rules_of(items.values)}
             self.decided.ids = self.decided.ids or rules
         bounds = itertools.pairwise([0, *itertools.accumulate(self.sizes)])
@@ -152,11 +163,12 @@ class _Sieve:
             list(itertools.accumulate(int(np.count_nonzero(self.keep[a:b])) for a, b in bounds)),
             self._occasions(texts),
             self._protocol(),
+            self.team,
         )
 
     def _drop(self, reason: str, rows: Mask) -> None:
-        if rows.any():
-            self.dropped[reason] += int(np.count_nonzero(rows & self.keep))
+        if self.team.any(rows):
+            self.dropped[reason] += self.team.count(rows & self.keep)
             self.keep &= ~rows
 
     def _reject(self, reason: str, rows: Mask) -> None:
@@ -166,7 +178,7 @@ class _Sieve:
 
     def _drop_lacking(self, role: str, rows: Mask) -> None:
         """Drops rows with no value. If they are most, the table is not what it was taken for."""
-        count, total = np.count_nonzero(rows & self.keep), np.count_nonzero(self.keep)
+        count, total = self.team.count(rows & self.keep), self.team.count(self.keep)
         if count > max(2, total / 2) and role in self.names and not self.options.is_update:
             raise DataError(
                 f"{self.where}: {count:,} of {total:,} rows have no {role}. If a blank stands for"
@@ -182,15 +194,16 @@ class _Sieve:
             c if c.type == pa.int64() else pc.if_else(pc.equal(c, ""), None, c) for c in chunks
         )
         ids = np.concatenate([np.zeros(0, int), *(c.cast(pa.int64()).fill_null(-1) for c in texts)])
-        limit = max(MAX_SPARSE_IDS, len(ids))
-        size = max(int(ids.max(initial=-1)) + 1, *(r.shape[axis] for r in self.sources if r.shape))
+        limit = max(MAX_SPARSE_IDS, self.portion.total)
+        highest = self.team.max(int(ids.max(initial=-1)))
+        size = max(highest + 1, *(r.shape[axis] for r in self.sources if r.shape))
         if size > limit:
             raise DataError(
                 f"{self.where} has {_IDS[axis]} ids that reach {size - 1}, but here ids number the"
                 f" rows of a table and must be from 0 to {limit - 1}; for others, give ",
                 Option("ids", "text"),
             )
-        return Coded(ids.astype(np.int32), pa.array(np.arange(size)).cast(pa.string()))
+        return Coded(ids.astype(np.int32), pa.array(np.arange(size)).cast(pa.string()), self.team)
 
     def _drop_furniture(self, users: Coded, items: Coded) -> None:
         """Headers of files that were joined, comments, and a last row of totals."""
@@ -202,13 +215,13 @@ class _Sieve:
             comments = users.values.filter(pc.starts_with(users.values, "% ")).to_pylist()
             self._drop("a comment", users.among(["%", "#", *comments]))
         known = [word for rules in self.options.earlier.ids.values() for word in rules.words]
-        for last in np.flatnonzero(self.keep[-HEAD:])[-1:] + max(len(self.keep) - HEAD, 0):
-            for column in (users, items):
-                label = column.values[column.codes[last]].as_py()
-                is_total = re.fullmatch(TOTAL, label) and label not in known
-                # An item may be called so, but then its user has other rows.
-                if is_total and (rows := users.codes == users.codes[last]).sum() == 1:
-                    self._drop("a total", rows)
+        last = self.portion.last(self.keep, users.codes, items.codes)
+        for column, code in zip((users, items), last, strict=False):
+            label = column.values[code].as_py()
+            is_total = re.fullmatch(TOTAL, label) and label not in known
+            # An item may be called so, but then its user has other rows.
+            if is_total and self.team.count(rows := users.codes == last[0]) == 1:
+                self._drop("a total", rows)
 
     def _filter(self, texts: dict[str, Coded], has_ids: Mask) -> None:
         """Applies `where`. A row that fails on its rating is remembered, as with `min_rating`."""
@@ -249,25 +262,28 @@ class _Sieve:
         """A column as numbers, NaN where there is none; and where that is for want of a value."""
         chunks = self.chunks.pop(role)
         texts = [c.cast(pa.large_string()) for c in chunks if c.type != pa.float64()]
-        numbers = np.concatenate(
-            [c if c.type == pa.float64() else np.full(len(c), np.nan) for c in chunks]
-        )
+        floats = (c if c.type == pa.float64() else np.full(len(c), np.nan) for c in chunks)
+        numbers = np.concatenate([np.zeros(0), *floats])
         is_missing = np.isnan(numbers)
-        if texts:
-            is_text = np.repeat([c.type != pa.float64() for c in chunks], list(map(len, chunks)))
-            text = pc.utf8_trim_whitespace(pa.concat_arrays(texts).fill_null(""))
+        if self.team.any(bool(texts)):
+            are_texts = np.array([c.type != pa.float64() for c in chunks], bool)
+            is_text = are_texts.repeat(list(map(len, chunks)))
+            text = pa.concat_arrays(texts or [pa.array([], pa.large_string())])
+            text = pc.utf8_trim_whitespace(text.fill_null(""))
             is_missing[is_text] = values.is_missing(text)
             is_wanted = is_text & self.keep & ~is_missing
-            if is_wanted.any():
-                coded = text.filter(is_wanted[is_text]).dictionary_encode()
-                numbers[is_wanted] = parse(coded.dictionary)[np.asarray(coded.indices)]
+            if self.team.any(is_wanted):
+                own = text.filter(is_wanted[is_text]).dictionary_encode()
+                coded = Coded(np.asarray(own.indices), own.dictionary)
+                coded = coded.shared(self.portion, is_wanted)
+                numbers[is_wanted] = parse(coded.values)[coded.codes]
         return numbers, is_missing
 
     def _drop_by_rating(self) -> None:
         chunks, lowest = list(self.chunks["rating"]), self.options.min_rating
         ratings, is_missing = self._measure("rating", values.ratings)
         is_word = np.isnan(ratings) & ~is_missing & self.keep
-        if np.count_nonzero(is_word) > max(2, np.count_nonzero(self.keep) / 2):
+        if self.team.count(is_word) > max(2, self.team.count(self.keep) / 2):
             if lowest is not None or self.options.rating_column:
                 raise DataError(
                     f"{self.where}: most of {self.names['rating']!r} is not numbers; see ",
@@ -275,7 +291,8 @@ class _Sieve:
                     ", or choose among its values with ",
                     Option("where"),
                 )
-            if len(counts := Coded.of(chunks).counts(self.keep)) <= _MOST_EVENT_TYPES:
+            words = Coded.of(chunks).shared(self.portion)
+            if len(counts := words.counts(self.keep)) <= _MOST_EVENT_TYPES:
                 self.types[self.names["rating"]] = counts
         is_matrix = np.repeat([rows.decided.kind == "matrix" for rows in self.sources], self.sizes)
         self._drop_lacking("rating", is_missing if lowest is not None else is_missing & is_matrix)
@@ -292,8 +309,8 @@ class _Sieve:
 
     def _zero_is_dislike(self, ratings: Floats) -> bool | None:
         """It is where all other ratings are 1. An update, too small to tell, follows the run."""
-        has_zero, has_one = ((self.keep & (ratings == value)).any() for value in (0, 1))
-        has_other = (self.keep & (ratings > 0) & (ratings != 1)).any()
+        has_zero, has_one = (self.team.any(self.keep & (ratings == value)) for value in (0, 1))
+        has_other = self.team.any(self.keep & (ratings > 0) & (ratings != 1))
         earlier = self.options.earlier
         if earlier.zero_is_dislike is not None:
             is_unclear = earlier.zero_is_dislike and has_other
@@ -325,8 +342,8 @@ class _Sieve:
 
         weights, is_missing = self._measure("weight", parse)
         self._drop_lacking("weight", is_missing)
-        if (bad := self.keep & ~((weights >= 0) & (weights < 1e30))).any():
-            weight = weights[bad.argmax()]
+        if self.team.any(bad := self.keep & ~((weights >= 0) & (weights < 1e30))):
+            weight = self.portion.first(bad, weights)
             raise DataError(
                 f"{self.where}: ",
                 Option("weight_column"),
@@ -338,7 +355,8 @@ class _Sieve:
 
     def _times(self, clock: Coded | None) -> Floats | None:
         options = self.options
-        if options.time_format and all(c.type == pa.float64() for c in self.chunks["time"]):
+        has_text = self.team.any(any(c.type != pa.float64() for c in self.chunks["time"]))
+        if options.time_format and not has_text:
             options.refuse(["time_format"], f"{self.where}, whose times are not text")
 
         def parse(texts: pa.Array) -> Floats:
@@ -348,8 +366,10 @@ class _Sieve:
             return times
 
         times, _ = self._measure("time", parse)
-        values.check_one_unit(times if self.keep.all() else times[self.keep], self.where)
-        times = values.as_seconds(times)
+        kept = times if self.keep.all() else np.where(self.keep, times, np.nan)
+        values.check_one_unit(kept, self.where, self.portion)
+        del kept
+        times = values.as_seconds(times, self.team)
         if clock is not None:
             clock = clock.rows(self.keep)
             clock.drop_unused()
@@ -357,8 +377,8 @@ class _Sieve:
         is_missing = ~np.isfinite(times)
         if options.split in ("leave-one-out", "time"):
             self._drop_lacking("time", is_missing)
-        elif count := np.count_nonzero(is_missing & self.keep):
-            if count == np.count_nonzero(self.keep):
+        elif count := self.team.count(is_missing & self.keep):
+            if count == self.team.count(self.keep):
                 self.notes.append(f"{self.names.pop('time')!r} holds no times")
                 return None
             self.notes.append(f"rows with no time, which count as the earliest: {count:,}")
@@ -368,9 +388,10 @@ class _Sieve:
     def _checked_times(self, times: Floats, *ids: Any) -> Floats | None:
         """A date of birth or of release is not the time of an interaction."""
         for role, numbers in zip(_IDS, ids, strict=True):
-            own = np.zeros(numbers.max() + 1)
+            own = np.full(self.team.max(int(numbers.max(initial=0))) + 1, -np.inf)
             own[numbers] = times
-            if len(own) < len(times) and (own[numbers] == times).all():
+            differs = self.team.any(self.team.max(own)[numbers] != times)
+            if len(own) < self.team.sum(len(times)) and not differs:
                 said = f"{self.names.pop('time')!r} has one time for each {role}"
                 if self.options.split:
                     raise DataError(
@@ -390,7 +411,7 @@ class _Sieve:
             if self.decided.kind != "triples":  # SELFRec numbers its triples as they come
                 columns[role].sort()
 
-        list(in_parallel(number, _IDS))
+        list(in_parallel(number, _IDS) if self.team.is_alone else map(number, _IDS))
         if twins := [*users.twins(), *items.twins()]:
             one, other = map(ascii, twins[0])
             self.notes.append(
@@ -405,7 +426,7 @@ class _Sieve:
                 column.follow(self.decided.ids[role], self.options)
             column.sort()
         ids = users.values.to_pylist(), items.values.to_pylist()
-        return Pairs(*ids, torch.from_numpy(users.codes), torch.from_numpy(items.codes))
+        return Pairs(*ids, torch.from_numpy(users.codes), torch.from_numpy(items.codes), self.team)
 
     def _occasions(self, texts: dict[str, Coded]) -> str:
         columns = (column for role, column in texts.items() if role.startswith("occasion"))

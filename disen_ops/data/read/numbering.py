@@ -11,8 +11,10 @@ import pyarrow.compute as pc  # type: ignore[import-untyped]
 from numpy.typing import NDArray
 
 from disen_ops.common.errors import DataError, Option
+from disen_ops.common.team import ALONE, Team
 from disen_ops.data.ids import spelled
 from disen_ops.data.read.decisions import IdRules, ReadOptions
+from disen_ops.data.read.rows import Portion
 from disen_ops.data.read.values import MISSING, NULL_WORDS, NULLS
 
 Mask = NDArray[np.bool_]
@@ -35,6 +37,8 @@ class Coded:
 
     codes: NDArray[np.int32]
     values: pa.Array
+    team: Team = ALONE
+    """The processes that have the other rows. All have the same `values`."""
 
     @classmethod
     def of(cls, chunks: list[pa.Array]) -> Self:
@@ -66,18 +70,34 @@ class Coded:
             column.respell(is_odd, pa.array(spelled(values.filter(is_odd)), kind))
         return column
 
+    def shared(self, portion: Portion, rows: Mask | None = None) -> Self:
+        """With the values of the whole team's column. It is of all the portion, or of `rows`."""
+        if portion.team.is_alone:
+            return self
+        firsts = np.flatnonzero(np.diff(np.maximum.accumulate(self.codes), prepend=np.int32(-1)))
+        places = portion.places(firsts if rows is None else np.flatnonzero(rows)[firsts])
+        own = self.values.cast(pa.large_string())
+        values, earliest = own[:0], places[:0]
+        for theirs, their_places in portion.team.in_turn([(own, places)]):
+            merged = pa.concat_arrays([values, theirs]).dictionary_encode()
+            both = np.concatenate([earliest, their_places])
+            values, earliest = merged.dictionary, np.full(len(merged.dictionary), portion.total)
+            np.minimum.at(earliest, np.asarray(merged.indices), both)
+        values = values.take(earliest.argsort())
+        return type(self)(np.asarray(pc.index_in(own, values))[self.codes], values, portion.team)
+
     def respell(self, chosen: pa.Array, values: pa.Array) -> None:
         merged = pc.replace_with_mask(self.values, chosen, values).dictionary_encode()
         self.codes, self.values = np.asarray(merged.indices)[self.codes], merged.dictionary
 
     def rows(self, chosen: Mask | slice) -> Self:
-        return type(self)(self.codes[chosen], self.values)
+        return type(self)(self.codes[chosen], self.values, self.team)
 
     def used_by(self, rows: Mask | slice) -> Mask:
         """The values that some rows hold."""
-        is_used = np.zeros(len(self.values), bool)
-        is_used[self.codes[rows]] = True
-        return is_used
+        is_used = np.zeros(len(self.values), np.uint8)
+        is_used[self.codes[rows]] = 1
+        return self.team.max(is_used) > 0
 
     def drop_unused(self) -> None:
         if not (is_used := self.used_by(slice(None))).all():
@@ -97,7 +117,7 @@ class Coded:
 
     def counts(self, keep: Mask) -> dict[str, int]:
         """Of each value in some rows, the commonest first."""
-        counts = np.bincount(self.codes[keep], minlength=len(self.values))
+        counts = self.team.sum(np.bincount(self.codes[keep], minlength=len(self.values)))
         order = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
         return dict(zip(self.values.take(order).to_pylist(), counts[order].tolist(), strict=True))
 

@@ -112,9 +112,9 @@ def read_matrix(
         options.refuse(["min_rating"], f"{where}, which holds no values")
     else:
         columns["rating"] = widened(pa.array(values.astype(values.dtype.newbyteorder("="))))
-    return Rows(
-        where, {}, [pa.table(columns)], len(users), decided=Decisions("matrix"), shape=shape
-    )
+    rows = Rows(where, decided=Decisions("matrix"), shape=shape, team=options.team)
+    rows.add(pa.table(columns), len(users))
+    return rows
 
 
 def _read(file: IO[bytes], where: str, options: ReadOptions) -> Rows:
@@ -211,7 +211,7 @@ def _read_lists(blocks: Iterable[bytes], kind: Kind, options: ReadOptions, where
     """Lines of a user and its items. Ids that are all whole numbers are row numbers."""
     unused = *_NO_COLUMNS, "min_rating", "header", "multiline"
     options.refuse(unused, f"{where}, which holds lists of items; see ", Option("layout"))
-    rows, line = Rows(where, decided=Decisions(kind), shape=(0, 0)), 0
+    rows, line = Rows(where, decided=Decisions(kind), shape=(0, 0), team=options.team), 0
     for block in blocks:
         mark = options.separator()
         lines = lines_of(block.replace(mark.encode(), b"\t") if mark else block)

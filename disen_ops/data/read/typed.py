@@ -172,7 +172,7 @@ def _found(
             return []
 
     columns = find_columns(list(map(str, names)), sample, options, where)
-    return columns.no_rows(where), columns
+    return columns.no_rows(where, options.team), columns
 
 
 def _read_columns(

@@ -11,6 +11,8 @@ import pyarrow.compute as pc  # type: ignore[import-untyped]
 from numpy.typing import NDArray
 
 from disen_ops.common.errors import DataError, Option
+from disen_ops.common.team import ALONE, Team
+from disen_ops.data.read.rows import Portion
 
 Floats = NDArray[np.float64]
 
@@ -196,17 +198,18 @@ def _within(values: Floats, bounds: tuple[float, float]) -> NDArray[np.bool_]:
     return (values >= bounds[0]) & (values < bounds[1])
 
 
-def as_seconds(stamps: Floats) -> Floats:
+def as_seconds(stamps: Floats, team: Team = ALONE) -> Floats:
     """Numbers such as 1600000000000 or 20210304, as seconds since 1970. Others stay as they are."""
     is_known = np.isfinite(stamps)
-    if not is_known.any():
+    if not team.any(is_known):
         return stamps
-    usual = np.median(stamps[is_known][:: len(stamps) // 1000 + 1], keepdims=True)
+    sample = stamps[is_known][:: len(stamps) // 1000 + 1]
+    usual = np.median(np.concatenate(team.gathered(sample)), keepdims=True)
     for span, spelling in ((_COMPACT_DATES, "%Y%m%d"), (_COMPACT_TIMES, "%Y%m%d%H%M%S")):
         if _within(usual, span):
             texts = pa.array(stamps[is_known].astype(np.int64)).cast(pa.string())
             moments = pc.strptime(texts, spelling, "s", error_is_null=True)
-            if not moments.null_count:
+            if not team.sum(moments.null_count):
                 stamps = stamps.copy()
                 stamps[is_known] = moments.cast(pa.int64())
             return stamps
@@ -218,15 +221,17 @@ def are_seconds(times: Floats) -> bool:
     return bool((_within(times, _UNITS[1]) | ~np.isfinite(times)).all())
 
 
-def check_one_unit(times: Floats, where: str) -> None:
+def check_one_unit(times: Floats, where: str, portion: Portion) -> None:
     """Seconds beside milliseconds would put the oldest rows last."""
-    if np.fmax.reduce(times, initial=0) < 4 * np.fmin.reduce(times, initial=np.inf):
+    team = portion.team
+    latest = team.max(np.fmax.reduce(times, initial=0))
+    if latest < 4 * team.min(np.fmin.reduce(times, initial=np.inf)):
         return
     spans = *_UNITS.values(), _COMPACT_DATES, _COMPACT_TIMES
-    found = [rows for span in spans if (rows := _within(times, span)).any()]
+    found = [rows for span in spans if team.any(rows := _within(times, span))]
     # A counter that starts at 0 passes through those ranges, but lies between them too.
-    if len(found) > 1 and sum(map(np.count_nonzero, found)) >= 0.9 * np.count_nonzero(times > 0):
-        one, other = (times[rows.argmax()] for rows in found[:2])
+    if len(found) > 1 and sum(map(team.count, found)) >= 0.9 * team.count(times > 0):
+        one, other = (portion.first(rows, times) for rows in found[:2])
         raise DataError(
             f"{where}: the times {one:.0f} and {other:.0f} seem to have different units; write all"
             " times one way, or do without them with ",
