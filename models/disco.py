@@ -262,6 +262,7 @@ class DisCo(Model, contained=True):
             Domain(graph, ids.to(graph.device), config)
             for graph, ids in zip((interactions_a, interactions_b), overlap.T, strict=True)
         )
+        self._kept_intents: list[tuple[Tensor, ...]] = []
         self.to(interactions_a.device)
 
     @property
@@ -348,8 +349,13 @@ class DisCo(Model, contained=True):
                 average.lerp_(online, 1 - self.config.momentum)
 
     def calibrate(self, score: Callable[[], float]) -> None:
-        for domain in self.domains:
-            domain.decoded_objective.calibrate(score)
+        """That changes no intent, so they are computed once."""
+        self._kept_intents = [domain.all_intents() for domain in self.domains]
+        try:
+            for domain in self.domains:
+                domain.decoded_objective.calibrate(score)
+        finally:
+            self._kept_intents = []
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         (group,), tables = super().parameter_groups(), [d.embedding for d in self.domains]
@@ -389,7 +395,8 @@ class DisCo(Model, contained=True):
 
     def embeddings(self) -> list[Embeddings]:
         """Each domain's tables, without dropout. Inner products with `items` are the scores."""
-        (users_a, items_a), (users_b, items_b) = self.a.all_intents(), self.b.all_intents()
+        intents = self._kept_intents or [domain.all_intents() for domain in self.domains]
+        (users_a, items_a), (users_b, items_b) = intents
         return [self.a.tables(users_a, items_a, users_b), self.b.tables(users_b, items_b, users_a)]
 
 

@@ -36,8 +36,7 @@ struct Symmetric {
 int64_t matrix_size(int64_t rows) { return round_up(round_up(rows, kPanel) * rows, 16); }
 
 // From differences: the Gram matrix would leave 1e-3 between equal rows.
-struct SquaredDifference {
-  using Sum = Vec;
+struct SquaredDifference : MultiplyAdd {
   DISEN_INLINE Vec operator()(Vec sum, Vec a, Vec b) const { return sum + (a - b) * (a - b); }
 };
 

@@ -49,9 +49,8 @@ std::tuple<Tensor, Tensor> mixed_topk(
   MixedTopkArgs args{count, columns, width, k, call.input<int64_t>(users, "users", {count}), -1};
   args.query = call.input(queries, "queries", sizes);
   args.query_scale = call.input(query_scale, "query_scale", {sizes[0]});
-  if (call.runs_cuda()) {
-    args.item = call.input(items, "items", {columns, width});
-  } else {
+  args.item = call.input(items, "items", {columns, width});
+  if (!call.runs_cuda()) {
     args.packed =
         call.input(*packed, "packed", {ceil_div(columns, kPackedItems), width, kPackedItems});
   }

@@ -12,7 +12,9 @@ namespace disen::DISEN_BACKEND {
 
 // A tile's step. In assembly it needs no compiler flag, and GCC does not reorder it into spills.
 struct DotPairs {
-  using Sum = Ints;
+  // Without VNNI it needs a spare register, and its short additions need few sums.
+  static constexpr int kSums = kLanes == 16 ? 24 : 8;
+  static constexpr int kVectors = kLanes == 16 ? 3 : 2;  // of a tile that divides 48 lanes
 
   static bool is_quick() {
 #if DISEN_AVX512
@@ -24,7 +26,7 @@ struct DotPairs {
 #endif
   }
 
-  DISEN_INLINE Ints operator()(Ints sum, Vec a, Vec b) const {
+  DISEN_INLINE Vec operator()(Vec sum, Vec a, Vec b) const {
 #if DISEN_AVX512
     asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 #elif DISEN_AVX2
@@ -49,6 +51,16 @@ DISEN_INLINE Vec step_for(Vec squares) {
 
 // The low 16 bits of each lane are the nearest whole number.
 DISEN_INLINE Bits in_low_bits(Vec value) { return (Bits)(value + 12582912.0f); }
+
+// Writes those bits, which take half a vector's room.
+DISEN_INLINE void store_low_bits(float* to, Bits value) {
+  typedef int16_t Shorts __attribute__((vector_size(2 * kLanes), aligned(4), may_alias));
+#if DISEN_AVX512
+  *reinterpret_cast<Shorts*>(to) = (Shorts)_mm512_cvtepi32_epi16((__m512i)value);
+#else
+  *reinterpret_cast<Shorts*>(to) = __builtin_convertvector(value, Shorts);
+#endif
+}
 
 // A matrix [count, depth] whose rows are rounded. It is a view of `floats` floats, as is the next.
 class RoundedRows {
@@ -82,13 +94,7 @@ class RoundedRows {
 
   // Writes a part of a row, in units of its step.
   DISEN_INLINE void put(int64_t row, int64_t column, Vec value) const {
-    typedef int16_t Shorts __attribute__((vector_size(2 * kLanes), aligned(4), may_alias));
-    Shorts* to = reinterpret_cast<Shorts*>(pairs_ + row * stride_for(depth_) + (column >> 1));
-#if DISEN_AVX512
-    *to = (Shorts)_mm512_cvtepi32_epi16((__m512i)in_low_bits(value));
-#else
-    *to = __builtin_convertvector(in_low_bits(value), Shorts);
-#endif
+    store_low_bits(pairs_ + row * stride_for(depth_) + (column >> 1), in_low_bits(value));
   }
 
   DISEN_INLINE Scalars scalars() const { return {pairs_, stride_for(depth_), 1}; }
@@ -174,8 +180,8 @@ __attribute__((noinline)) void rounded_product(const Left& a, const RoundedColum
                                                Epilogue epilogue) {
   wide_product<DotPairs, V>(
       a.count, round_up(b.count, kLanes), ceil_div(b.depth, 2), a.scalars(), b.vectors(),
-      [&, left = a.steps, right = b.steps](int64_t row, int64_t column, Ints sum) DISEN_LAMBDA {
-        const Vec whole = __builtin_convertvector(sum, Vec);
+      [&, left = a.steps, right = b.steps](int64_t row, int64_t column, Vec sum) DISEN_LAMBDA {
+        const Vec whole = __builtin_convertvector((Ints)sum, Vec);
         epilogue(row, column, whole * load(right + column) * left[row]);
       });
 }

@@ -37,8 +37,9 @@ struct Vectors {
 // A stride for rows that a tile reads down. A large power of two would crowd a few cache sets.
 DISEN_INLINE int64_t spread_stride(int64_t width) { return width % 128 ? width : width + 16; }
 
+// A tile's step, and how many sums the registers have room for beside it.
 struct MultiplyAdd {
-  using Sum = Vec;
+  static constexpr int kSums = kAccumulators;
   DISEN_INLINE Vec operator()(Vec sum, Vec a, Vec b) const { return sum + a * b; }
 };
 
@@ -46,7 +47,7 @@ template <int V, int R, class Step, class Epilogue>
 DISEN_INLINE void product_from(int64_t row, int64_t rows, int64_t depth, Scalars a, Vectors b,
                                Epilogue& epilogue) {
   for (; row + R <= rows; row += R) {
-    typename Step::Sum sums[R][V] = {};
+    Vec sums[R][V] = {};
     const float* left = a.data + row * a.row_stride;
     const float* right = b.data;
 #pragma GCC unroll 2
@@ -73,7 +74,7 @@ DISEN_INLINE void product_from(int64_t row, int64_t rows, int64_t depth, Scalars
 // epilogue(row, v, sum over k of a(row, k) * vector v of b's row k), for V vectors.
 template <int V = kPanelVectors, class Step = MultiplyAdd, class Epilogue>
 DISEN_INLINE void product(int64_t rows, int64_t depth, Scalars a, Vectors b, Epilogue epilogue) {
-  constexpr int kRows = kAccumulators / V < 8 ? kAccumulators / V : 8;
+  constexpr int kRows = Step::kSums / V < 8 ? Step::kSums / V : 8;
   product_from<V, kRows, Step>(0, rows, depth, a, b, epilogue);
 }
 
@@ -83,7 +84,7 @@ DISEN_INLINE void wide_product(int64_t rows, int64_t columns, int64_t depth, Sca
                                Epilogue epilogue, int64_t column = 0) {
   for (; column + V * kLanes <= columns; column += V * kLanes) {
     product<V, Step>(rows, depth, a, {b.data + column, b.stride},
-                     [&](int64_t row, int v, auto sum)
+                     [&](int64_t row, int v, Vec sum)
                          DISEN_LAMBDA { epilogue(row, column + v * kLanes, sum); });
   }
   if constexpr (V > 1) wide_product<Step, V / 2>(rows, columns, depth, a, b, epilogue, column);

@@ -39,9 +39,10 @@ class RoundedKeys {
     if (work.mean) clear(work.mean, width_ * kBlock);
     for (int64_t first = 0; first < keys_.count; first += kKeyChunk) {
       float* weights = work.weights + (work.tops ? first * kBlock : 0);
-      rounded_product<kVectors>(by_key(first), queries,
-                                [=](int64_t key, int64_t lane, Vec score)
-                                    DISEN_LAMBDA { store(weights + key * kBlock + lane, score); });
+      rounded_product<DotPairs::kVectors>(by_key(first), queries,
+                                          [=](int64_t key, int64_t lane, Vec score) DISEN_LAMBDA {
+                                            store(weights + key * kBlock + lane, score);
+                                          });
       for (int lane = 0; lane < kBlock; lane += kPanel) {
         work.offsets.apply(first, lane, scale, [&](auto shift) {
           exponentiate_bounded<kBlock, kPanelVectors, true>(size(first), weights + lane,
@@ -51,8 +52,8 @@ class RoundedKeys {
       if (!work.mean) continue;
       alignas(64) float memory[kKeyChunk * kBlock];
       const RoundedColumns rounded(memory, size(first), kBlock);
-      rounded_product<kVectors>(by_column(first), rounded.fill(weights, kBlock),
-                                adding_to(work.mean, kBlock));
+      rounded_product<DotPairs::kVectors>(by_column(first), rounded.fill(weights, kBlock),
+                                          adding_to(work.mean, kBlock));
       if (work.tops) scale_row(steps_of(work, first), rounded.steps, 1, kBlock);
     }
     if (work.mean) divide_by_totals(work.mean, width_, kBlock, norm.total);
@@ -86,9 +87,6 @@ class RoundedKeys {
   }
 
  private:
-  // Of a tile across a block's queries. With 16 registers, the step needs one that a panel takes.
-  static constexpr int kVectors = kAccumulators == 24 ? kPanelVectors : 2;
-
   static int64_t chunk_floats(int64_t width) {
     return RoundedRows::floats(kKeyChunk, width) + RoundedColumns::floats(kKeyChunk, width);
   }

@@ -199,9 +199,14 @@ void run(Context& context, const IntentAggregateArgs& args) {
     for (int64_t first = begin; first < end; first += kRows) {
       const int64_t count = smaller(kRows, end - first);
       form_inputs(shape, args.rows, args.x, args.message, first, count, inputs);
-      weights.multiply(inputs, shape.stride, count, spare,
-                       [=](int64_t i, int64_t output, Vec value)
-                           DISEN_LAMBDA { store(linear + i * padded + output, value); });
+      const int64_t next = first + count, last = args.rows.count - 1;
+      weights.multiply(
+          inputs, shape.stride, count, spare,
+          [=, x = args.x, rows = args.rows](int64_t i, int64_t output, Vec value) DISEN_LAMBDA {
+            store(linear + i * padded + output, value);
+            __builtin_prefetch(x + row_at(rows, smaller(next + i, last)) * shape.width + output, 0,
+                               2);
+          });
       for (int64_t row = first; row < first + count; ++row) {
         activate(linear + (row - first) * padded, outputs, args.layer.negative_slope,
                  args.out + row * outputs, args.positive + row * sign_words(outputs));

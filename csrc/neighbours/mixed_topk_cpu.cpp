@@ -1,107 +1,22 @@
 // The best items by a model's scores plus a sparse walk's, with no row of scores for a user.
 //
 // The dense product sets the speed. Items are packed along the vector lanes, so one user runs as
-// fast as the table can be read. A user's walk, boosts and exclusions first become one list, sorted
-// by item. Scores are then made for a stretch of items at a time, take the list's entries, and meet
-// the worst of the user's best so far.
-#include "common/simd_math.h"
-#include "common/tile.h"
+// fast as the table can be read. Scores are made for a stretch of items at a time and take the
+// entries of the user's list of extras. Those that reach a bar join a pool, as in topk.
+//
+// Many users are first ranked by ceilings on their scores, from a product in small integers, and
+// only the best few items get exact scores. Where that leaves a doubt, float32 ranks the user anew.
+#include <new>
+
 #include "common/workers.h"
-#include "neighbours/neighbours.h"
-#include "topk/topk.h"
+#include "neighbours/extras_cpu.h"
+#include "topk/pool_cpu.h"
+#include "topk/screen_cpu.h"
 
 namespace disen::DISEN_BACKEND {
 namespace {
 
 constexpr int64_t kUsersABlock = 48, kStretch = 8 * kPackedItems;
-
-// The k best ranks so far, with the worst at the root. It starts as zeros.
-DISEN_INLINE void replace_worst(Rank* heap, int64_t size, Rank rank) {
-  int64_t at = 0;
-  for (int64_t child; (child = 2 * at + 1) < size; at = child) {
-    child += heap[child + (child + 1 < size)] < heap[child];
-    if (heap[child] >= rank) break;
-    heap[at] = heap[child];
-  }
-  heap[at] = rank;
-}
-
-// What to add to one user's scores, by rising item.
-struct Extras {
-  int32_t* items;
-  float* values;
-  int64_t size, next;
-
-  // The value of an item that is listed.
-  float& of(int32_t item) const {
-    int64_t low = 0;
-    for (int64_t left = size; left > 1; left -= left / 2) {  // with no branch to mispredict
-      low += items[low + left / 2] <= item ? left / 2 : 0;
-    }
-    return values[low];
-  }
-};
-
-// `sums` and `marks`, a bit an item, are zero before and after.
-void list_extras(const MixedTopkArgs& args, int64_t at, float* sums, uint64_t* marks, Extras& out) {
-  const Weighted &history = args.history, &near = args.neighbours, &boosts = args.boosts;
-  const auto mark = [marks](int64_t item) { marks[item >> 6] |= uint64_t{1} << (item & 63); };
-  const Entries had = entries_of(history, args.users[at]);
-  for (int64_t edge = had.begin; edge < had.end; ++edge) {
-    if (edge + 1 < had.end) {
-      const int64_t* ahead = near.offsets + history.cols[edge + 1];
-      for (int64_t i = ahead[0]; i < ahead[1]; i += 16) {
-        __builtin_prefetch(near.cols + i);
-        if (near.weight) __builtin_prefetch(near.weight + i);
-      }
-    }
-    const int64_t* span = near.offsets + history.cols[edge];
-    const float weight = weight_at(history, edge);
-    for (int64_t i = span[0], stop = span[1]; i < stop; ++i) {
-      sums[near.cols[i]] += weight * weight_at(near, i), mark(near.cols[i]);
-    }
-  }
-  const Entries boosted = entries_of(boosts, args.users[at]);
-  for (int64_t entry = boosted.begin; entry < boosted.end; ++entry) mark(boosts.cols[entry]);
-  const Entries excluded = entries_of(args.exclude, args.exclude_rows[at]);
-  const auto excluded_item = [&](int64_t entry) {
-    return args.order ? args.order[args.exclude.cols[entry]] : args.exclude.cols[entry];
-  };
-  for (int64_t entry = excluded.begin; entry < excluded.end; ++entry) mark(excluded_item(entry));
-  int64_t size = 0;
-  for (int64_t word = 0; word < ceil_div(args.items, 64); ++word) {
-    for (uint64_t bits = marks[word]; bits; bits &= bits - 1, ++size) {
-      const int64_t item = word * 64 + __builtin_ctzll(bits);
-      out.items[size] = item, out.values[size] = sums[item], sums[item] = 0;
-    }
-    marks[word] = 0;
-  }
-  const float inverse = inverse_length(dot(out.values, out.values, size));
-  for_vectors(size, [&](int64_t i, auto part) {
-    const Vec share = part.load(out.values + i) * inverse;
-    part.store(out.values + i, (args.root ? sqrt(share) : share) * args.walk_weight);
-  });
-  out.size = size, out.next = 0;
-  for (int64_t entry = boosted.begin; entry < boosted.end; ++entry) {
-    out.of(boosts.cols[entry]) += weight_at(boosts, entry);
-  }
-  for (int64_t entry = excluded.begin; entry < excluded.end; ++entry) {
-    out.of(excluded_item(entry)) = -INFINITY;
-  }
-}
-
-// The most that a user's list can hold. Counting its terms keeps a large catalogue's memory small.
-int64_t longest_list(const MixedTopkArgs& args, int64_t at) {
-  const Entries had = entries_of(args.history, args.users[at]);
-  const Entries boosted = entries_of(args.boosts, args.users[at]);
-  const Entries excluded = entries_of(args.exclude, args.exclude_rows[at]);
-  int64_t terms = (boosted.end - boosted.begin) + (excluded.end - excluded.begin);
-  for (int64_t edge = had.begin; edge < had.end && terms < args.items; ++edge) {
-    const int64_t* span = args.neighbours.offsets + args.history.cols[edge];
-    terms += span[1] - span[0];
-  }
-  return smaller(terms, args.items);
-}
 
 // The inverse of the order, if there is one.
 const int64_t* places_of(Context& context, const MixedTopkArgs& args) {
@@ -112,102 +27,214 @@ const int64_t* places_of(Context& context, const MixedTopkArgs& args) {
   return places;
 }
 
-// `scores` are those of `count` items from `first` on.
-void offer(const MixedTopkArgs& args, const int64_t* places, float* scores, int64_t first,
-           int64_t count, Extras& extras, Rank* heap) {
-  int64_t next = extras.next;
-  for (; next < extras.size && extras.items[next] < first + count; ++next) {
-    scores[extras.items[next] - first] += extras.values[next];
-  }
-  extras.next = next;
-  for (int64_t at = count; at % kLanes; ++at) scores[at] = -INFINITY;
-  float bar = heap[0] ? score_of(heap[0]) : kLowest;
-  for (int64_t at = 0; at < count; at += kLanes) {
-    uint32_t passed = ~lanes_above(splat(bar), load(scores + at)) & ((1u << kLanes) - 1);
-    for (; passed; passed &= passed - 1) {
-      const int64_t item = first + at + __builtin_ctz(passed);
-      const Rank rank = rank_of(scores[item - first], places ? places[item] : item);
-      if (rank < heap[0]) continue;
-      replace_worst(heap, args.k, rank);
-      if (heap[0]) bar = score_of(heap[0]);
-    }
-  }
-}
+// A user's best ranks so far. Every rank that has been turned away is below `floor`.
+struct Best {
+  Rank* ranks;
+  int64_t wanted, size = 0;
+  Rank floor = 0;
 
-// scores [users, kStretch], for `count` items from `first` on.
-void score(const MixedTopkArgs& args, const float* queries, int64_t users, int64_t first,
-           int64_t count, float* scores) {
-  for (int64_t at = 0; at < count; at += kPanel) {
-    const int64_t item = first + at, lane = item % kPackedItems;
-    Panel bias;
-    for (int v = 0; v < kPanelVectors; ++v) {
-      const int64_t left = larger(0, args.items - item - v * kLanes);
-      bias[v] = left >= kLanes ? load(args.bias + item + v * kLanes)
-                               : Prefix(left).load(args.bias + item + v * kLanes);
+  static int64_t capacity(int64_t wanted) { return 2 * wanted + 64 + 4; }
+
+  // `scores` are those of `count` items from `first` on, and have room for a multiple of 64.
+  void offer(float* scores, int64_t first, int64_t count, const int64_t* places) {
+    for (int64_t at = count; at % 64; ++at) scores[at] = -INFINITY;
+    for (int64_t at = 0; at < count; at += 64) {
+      const Vec bar = splat(floor ? score_of(floor) : kLowest);
+      uint64_t failed = 0;
+      DISEN_UNROLL
+      for (int lane = 0; lane < 64; lane += kLanes) {
+        failed |= uint64_t{lanes_above(bar, load(scores + at + lane))} << lane;
+      }
+      int64_t filled = size;
+      for (uint64_t passed = ~failed, least = floor; passed; passed &= passed - 1) {
+        const int64_t item = first + at + __builtin_ctzll(passed);
+        const Rank rank = rank_of(scores[item - first], places ? places[item] : item);
+        ranks[filled] = rank, filled += rank > least;
+      }
+      size = filled;
+      if (size + 64 > capacity(wanted)) cut();
     }
-    product(users, args.width, {queries, spread_stride(args.width), 1},
-            {args.packed + (item - lane) * args.width + lane, kPackedItems},
-            [&](int64_t user, int v, Vec sum)
-                DISEN_LAMBDA { store(scores + user * kStretch + at + v * kLanes, sum + bias[v]); });
   }
+
+  void cut() {
+    if (size > wanted) size = cut_back(ranks, size, wanted), floor = ranks[size - 1];
+  }
+};
+
+// The items in small integers, packed as the floats are.
+struct RoundedItems {
+  RoundedItems(Context& context, const MixedTopkArgs& args) : depth(packed_width(args.width)) {
+    const int64_t packs = ceil_div(args.items, kPackedItems), size = depth * kPackedItems;
+    const int workers = workers_for(context, packs, 1.0 * args.items * args.width * kStreamCost);
+    const PerWorker<> rows(context, workers, size);
+    packed = scratch<float>(context, packs * size), roundings = scratch<Rounding>(context, packs);
+    for_tasks(context, workers, packs, [&](int64_t pack, int worker) {
+      const int64_t first = pack * kPackedItems, count = smaller(kPackedItems, args.items - first);
+      roundings[pack] = round_rows(args.item + first * args.width, count, args.width,
+                                   DotIntegers::kBias, rows[worker]);
+      to_lanes(rows[worker], depth, count, depth, packed + pack * size, kPackedItems);
+    });
+  }
+
+  const int64_t depth;
+  float* packed;
+  Rounding* roundings;  // of each pack
+};
+
+// Here the items are the vectors, and the queries the scalars.
+struct DotWithItems : DotIntegers {
+  DISEN_INLINE Vec operator()(Vec sum, Vec query, Vec item) const {
+    return DotIntegers{}(sum, item, query);
+  }
+};
+
+// One worker's memory, and the block of users that it ranks. `rounded` is null for float32.
+class Ranker {
+ public:
+  Ranker(Context& context, const MixedTopkArgs& args, const int64_t* places,
+         const RoundedItems* rounded, int64_t wanted, int64_t users, int64_t extras)
+      : args_(args),
+        places_(places),
+        rounded_(rounded),
+        wanted_(wanted),
+        stride_(spread_stride(args.width)) {
+    // Few allocations, as each would be felt by a single user.
+    const int64_t items = round_up(args.items, 64), depth = rounded ? rounded->depth : 0;
+    scores_ = scratch<float>(context, users * (kStretch + stride_ + depth) + items + extras);
+    sums_ = scores_ + users * kStretch, queries_ = sums_ + items;
+    rounded_queries_ = queries_ + users * stride_, values_ = rounded_queries_ + users * depth;
+    listed_ = scratch<int32_t>(context, extras);
+    ranks_ = scratch<Rank>(context, users * Best::capacity(wanted));
+    clear(sums_, items);
+  }
+
+  // Writes the lists of the users at these places in the call, and marks those that are in doubt.
+  void rank(const int64_t* ats, int64_t users, bool* is_in_doubt) {
+    Extras extras[kUsersABlock];
+    Best best[kUsersABlock];
+    for (int64_t i = 0, used = 0; i < users; used += extras[i++].size) {
+      best[i] = {ranks_ + i * Best::capacity(wanted_), wanted_};
+      extras[i] = {listed_ + used, values_ + used, 0, 0};
+      list_extras(args_, ats[i], sums_, extras[i]);
+      if (!args_.width) continue;
+      const int64_t user = args_.users[ats[i]];
+      scale_row(queries_ + i * stride_, args_.query + user * args_.width, args_.query_scale[user],
+                args_.width);
+    }
+    if (rounded_) rounding_.round(queries_, stride_, users, args_.width, rounded_queries_);
+    for (int64_t first = 0; first < args_.items; first += kStretch) {
+      const int64_t count = smaller(kStretch, args_.items - first);
+      for (int64_t at = 0; at < count; at += kPackedItems) score(users, first + at, scores_ + at);
+      for (int64_t i = 0; i < users; ++i) {
+        extras[i].add_to(scores_ + i * kStretch, first, count);
+        best[i].offer(scores_ + i * kStretch, first, count, places_);
+      }
+    }
+    for (int64_t i = 0; i < users; ++i) {
+      if (rounded_) make_exact(best[i], queries_ + i * stride_, extras[i]);
+      const auto [ranks, wanted, size, floor] = best[i];
+      sort_best(ranks, size, args_.k);
+      for (int64_t place = 0, out = ats[i] * args_.k; place < args_.k; ++place, ++out) {
+        write_place(place < size ? ranks[place] : 0, args_.scores + out, args_.places + out);
+      }
+      is_in_doubt[ats[i]] = floor && (size < args_.k || ranks[args_.k - 1] < floor);
+    }
+  }
+
+ private:
+  // out [users, kStretch] gets the model's scores plus the bias, for the pack from `item` on.
+  __attribute__((noinline)) void score(int64_t users, int64_t item, float* out) const {
+    alignas(64) float bias[kPackedItems] = {}, lift[kUsersABlock], step[kUsersABlock];
+    scale_row(bias, args_.bias + item, 1, smaller(kPackedItems, args_.items - item));
+    if (!rounded_) {
+      return wide_product<MultiplyAdd, kPanelVectors>(
+          users, kPackedItems, args_.width, {queries_, stride_, 1},
+          {args_.packed + item * args_.width, kPackedItems},
+          [&](int64_t user, int64_t at, Vec sum)
+              DISEN_LAMBDA { store(out + user * kStretch + at, sum + load(bias + at)); });
+    }
+    rounding_.ceiling(rounded_->roundings[item / kPackedItems], lift, step);
+    wide_product<DotWithItems, DotWithItems::kVectors>(
+        users, kPackedItems, ceil_div(args_.width, DotWithItems::kPacked),
+        {rounded_queries_, rounded_->depth, 1},
+        {rounded_->packed + item * rounded_->depth, kPackedItems},
+        [&](int64_t user, int64_t at, Vec sum) DISEN_LAMBDA {
+          const Vec most = __builtin_convertvector((Ints)sum, Vec) + lift[user];
+          store(out + user * kStretch + at, most * step[user] + load(bias + at));
+        });
+  }
+
+  // Replaces the best ceilings by scores. The terms add up in the same order, so none can rise.
+  void make_exact(Best& best, const float* query, const Extras& extras) {
+    best.cut();
+    auto item_of = [&](Rank rank) { return args_.order ? args_.order[id_of(rank)] : id_of(rank); };
+    for (int64_t i = 0; i < extras.size; ++i) sums_[extras.items[i]] = extras.values[i];
+    const int64_t width = args_.width, count = best.size;
+    best.size = 0;
+    for (int64_t i = 0; i < count; ++i) {
+      prefetch(args_.item + item_of(best.ranks[smaller(i + 8, count - 1)]) * width, width);
+      const int64_t item = item_of(best.ranks[i]);
+      const float score =
+          dot(query, args_.item + item * width, width) + args_.bias[item] + sums_[item];
+      if (score >= kLowest) best.ranks[best.size++] = rank_of(score, id_of(best.ranks[i]));
+    }
+    for (int64_t i = 0; i < extras.size; ++i) sums_[extras.items[i]] = 0;
+  }
+
+  const MixedTopkArgs& args_;
+  const int64_t* const places_;
+  const RoundedItems* const rounded_;
+  const int64_t wanted_, stride_;
+  RoundedQueries<kUsersABlock> rounding_;
+  float *scores_, *queries_, *rounded_queries_, *sums_, *values_;
+  int32_t* listed_;
+  Rank* ranks_;
+};
+
+// Ranks the users at `ats`, each among its `wanted` best items. Leaves there the ones that are in
+// doubt, and returns their number.
+int64_t rank_users(Context& context, const MixedTopkArgs& args, const int64_t* places,
+                   const RoundedItems* rounded, int64_t wanted, int64_t* ats, int64_t count) {
+  if (!count) return 0;
+  const int64_t size = smaller(kUsersABlock, round_up(ceil_div(count, context.threads()), 8));
+  const int64_t blocks = ceil_div(count, size);
+  const int workers = workers_for(context, blocks, 1.0 * count * args.items * (args.width + 8));
+  int64_t room = 0;
+  for (int64_t first = 0; first < count; first += size) {
+    int64_t terms = 0;
+    for (int64_t i = first; i < smaller(first + size, count); ++i)
+      terms += longest_list(args, ats[i]);
+    room = larger(room, terms);
+  }
+  Ranker* rankers = scratch<Ranker>(context, workers);
+  for (int worker = 0; worker < workers; ++worker) {
+    new (rankers + worker)
+        Ranker(context, args, places, rounded, wanted, smaller(size, count), room);
+  }
+  bool* is_in_doubt = scratch<bool>(context, args.count);
+  for_tasks(context, workers, blocks, [&](int64_t block, int worker) {
+    rankers[worker].rank(ats + block * size, smaller(size, count - block * size), is_in_doubt);
+  });
+  int64_t left = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    if (is_in_doubt[ats[i]]) ats[left++] = ats[i];
+  }
+  return left;
 }
 
 }  // namespace
 
 void run(Context& context, const MixedTopkArgs& args) {
-  const int64_t k = args.k, items = args.items, stride = spread_stride(args.width);
-  const int64_t size = smaller(kUsersABlock, round_up(ceil_div(args.count, context.threads()), 8));
-  const int64_t blocks = ceil_div(args.count, size), words = ceil_div(items, 64);
-  const int64_t most = smaller(size, args.count);
-  const int workers = workers_for(context, blocks, 1.0 * args.count * items * (args.width + 8));
-
   const int64_t* places = places_of(context, args);
-  int64_t room = 1;
-  for (int64_t first = 0; first < args.count; first += size) {
-    int64_t terms = 0;
-    for (int64_t at = first; at < smaller(first + size, args.count); ++at)
-      terms += longest_list(args, at);
-    room = larger(room, terms);
+  int64_t *ats = scratch<int64_t>(context, args.count), count = args.count;
+  for (int64_t at = 0; at < count; ++at) ats[at] = at;
+  // Rounding the items must pay, and so must a dot product for each of the best.
+  const int64_t wanted = args.k + args.k / 4 + 12;
+  if (can_screen(args.width) && count >= 4 * kUsersABlock && args.items >= 32 * wanted) {
+    const RoundedItems rounded(context, args);
+    count = rank_users(context, args, places, &rounded, wanted, ats, count);
   }
-
-  const int64_t sums_at = most * kStretch, values_at = sums_at + items;
-  const PerWorker<> floats(context, workers, values_at + room + most * stride);
-  const PerWorker<int32_t> listed(context, workers, room);
-  const PerWorker<Rank> integers(context, workers, words + most * k);
-  for (int worker = 0; worker < workers; ++worker) {
-    clear(floats[worker] + sums_at, items);
-    __builtin_memset(integers[worker], 0, words * sizeof(Rank));
-  }
-
-  for_tasks(context, workers, blocks, [&](int64_t block, int worker) {
-    const int64_t first = block * size, users = smaller(size, args.count - first);
-    float *scores = floats[worker], *queries = scores + values_at + room;
-    Rank* heaps = integers[worker] + words;
-    __builtin_memset(heaps, 0, users * k * sizeof(Rank));
-    Extras extras[kUsersABlock];
-    for (int64_t i = 0, used = 0; i < users; used += extras[i++].size) {
-      extras[i] = {listed[worker] + used, scores + values_at + used, 0, 0};
-      list_extras(args, first + i, scores + sums_at, integers[worker], extras[i]);
-      if (!args.width) continue;
-      const int64_t user = args.users[first + i];
-      scale_row(queries + i * stride, args.query + user * args.width, args.query_scale[user],
-                args.width);
-    }
-    for (int64_t item = 0; item < items; item += kStretch) {
-      const int64_t count = smaller(kStretch, items - item);
-      score(args, queries, users, item, count, scores);
-      for (int64_t i = 0; i < users; ++i) {
-        offer(args, places, scores + i * kStretch, item, count, extras[i], heaps + i * k);
-      }
-    }
-    for (int64_t i = 0; i < users; ++i) {
-      Rank* heap = heaps + i * k;
-      for (int64_t left = k, out = (first + i) * k; left--;) {
-        write_place(heap[0], args.scores + out + left, args.places + out + left);
-        replace_worst(heap, left, heap[left]);
-      }
-    }
-  });
+  rank_users(context, args, places, nullptr, smaller(args.k, args.items), ats, count);
 }
 
 }  // namespace disen::DISEN_BACKEND

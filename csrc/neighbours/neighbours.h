@@ -39,8 +39,8 @@ struct MixedTopkArgs {
   int64_t known_users;           // the fewest rows that any of those has; -1 if none is read
   const float* query;            // [any, width]
   const float* query_scale;      // [any]
-  const float* item;             // [items, width], which the CUDA kernel reads
-  const float* packed;           // the CPU's: [ceil(items / kPackedItems), width, kPackedItems]
+  const float* item;             // [items, width]
+  const float* packed;           // for the CPU: [ceil(items / kPackedItems), width, kPackedItems]
   const float* bias;             // [items]
   Weighted history, neighbours;  // null offsets for no walk; with `root`, no negative weight
   float walk_weight;

@@ -10,37 +10,32 @@
 
 namespace disen::DISEN_BACKEND {
 
-// A tile's step on integers that share a float's place, as in rounded.h.
-struct DotIntegers {
-  using Sum = Ints;
+// A tile's step on the smallest integers that the instruction set multiplies quickly.
+struct DotIntegers : DotPairs {
 #if DISEN_AVX512
   static constexpr int kPacked = 4, kBias = 128;  // the items' bytes are unsigned
-  static bool runs_here() { return __builtin_cpu_supports("avx512vnni"); }
-  DISEN_INLINE Ints operator()(Ints sum, Vec item, Vec query) const {
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(item), "v"(query));  // needs no compiler flag
+  DISEN_INLINE Vec operator()(Vec sum, Vec item, Vec query) const {
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(item), "v"(query));
     return sum;
   }
-  DISEN_INLINE static void store(void* to, Ints value) {
-    _mm_storeu_si128(static_cast<__m128i*>(to), _mm512_cvtepi32_epi8((__m512i)value));
+  DISEN_INLINE static void store(float* to, Ints value) {
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm512_cvtepi32_epi8((__m512i)value));
   }
-  DISEN_INLINE static uint32_t above(Ints value, Ints bound) {
-    return _mm512_cmpgt_epi32_mask((__m512i)value, (__m512i)bound);
-  }
-#elif DISEN_AVX2
+#else
   static constexpr int kPacked = 2, kBias = 0;
-  static bool runs_here() { return true; }
-  DISEN_INLINE Ints operator()(Ints sum, Vec item, Vec query) const {
-    return DotPairs{}(sum, item, query);
-  }
-  DISEN_INLINE static void store(void* to, Ints value) {
-    const __m128i low = _mm256_castsi256_si128((__m256i)value);
-    _mm_storeu_si128(static_cast<__m128i*>(to),
-                     _mm_packs_epi32(low, _mm256_extracti128_si256((__m256i)value, 1)));
-  }
-  DISEN_INLINE static uint32_t above(Ints value, Ints bound) {
-    return _mm256_movemask_ps((Vec)(value > bound));
-  }
+  DISEN_INLINE static void store(float* to, Ints value) { store_low_bits(to, (Bits)value); }
 #endif
+
+  // Bit i is set if value[i] > bound[i].
+  DISEN_INLINE static uint32_t above(Ints value, Ints bound) {
+#if DISEN_AVX512
+    return _mm512_cmpgt_epi32_mask((__m512i)value, (__m512i)bound);
+#elif DISEN_AVX2
+    return _mm256_movemask_ps((Vec)(value > bound));
+#else
+    return lanes_above((Vec)(value > bound), Vec{});  // true is all ones, a NaN
+#endif
+  }
 };
 
 // Some rows' step, and in its units the most that one of them measures and was rounded by.
@@ -48,7 +43,10 @@ struct Rounding {
   float step, norm, error;
 };
 
-constexpr int64_t kWidestScreen = 1024;  // up to which the sums stay below 2^30
+// Up to this width, the sums stay below 2^30.
+inline bool can_screen(int64_t width) {
+  return kLanes > 4 && DotIntegers::is_quick() && width >= 16 && width <= 1024;
+}
 
 // The floats' places that a rounded row takes.
 DISEN_INLINE int64_t packed_width(int64_t width) {
@@ -91,38 +89,50 @@ inline Rounding round_rows(const float* rows, int64_t count, int64_t width, int 
   return {step, __builtin_sqrtf(norm), __builtin_sqrtf(error)};
 }
 
-// Queries, rounded, across kCount lanes.
+// What rounding did to each of kCount queries.
 template <int kCount>
 class RoundedQueries {
  public:
-  // `lanes` and `spare` each have room for kCount rounded rows.
-  void fill(const float* queries, int64_t count, int64_t width, float* lanes, float* spare) {
+  void round(const float* queries, int64_t stride, int64_t count, int64_t width, float* to) {
     const int64_t depth = packed_width(width);
     for (int64_t lane = 0; lane < kCount; ++lane) {
       int32_t total = 0;
-      const Rounding own = lane < count ? round_rows(queries + lane * width, 1, width, 0,
-                                                     spare + lane * depth, &total)
-                                        : Rounding{1, 0, 0};
+      const Rounding own =
+          lane < count ? round_rows(queries + lane * stride, 1, width, 0, to + lane * depth, &total)
+                       : Rounding{1, 0, 0};
       step_[lane] = own.step, norm_[lane] = own.norm, error_[lane] = own.error;
       offset_[lane] = total * DotIntegers::kBias;
     }
-    to_lanes(spare, depth, count, depth, lanes, kCount);
     // float32's own roundings: in the exact score, in the norms, and in `bound`.
     slack_ = (4 * width + 64) * 0x1p-24f;
   }
 
   // An item can beat a lane's bar only if its integer score is above this.
   DISEN_INLINE Ints bound(int lane, Vec bar, Rounding items) const {
-    const Vec norm = load(norm_ + lane), error = load(error_ + lane);
-    const Vec margin = norm * items.error + error * (items.norm + items.error) +
-                       slack_ * (norm + error) * (items.norm + items.error);
-    Vec least = bar / (load(step_ + lane) * items.step) - margin - 2;
+    Vec least = bar / (load(step_ + lane) * items.step) - margin(lane, items);
     least = least > -0x1p30f ? least : splat(-0x1p30f);  // also for a NaN
     least = least < 0x1p30f ? least : splat(0x1p30f);
     return __builtin_convertvector(least, Ints) + *reinterpret_cast<const Ints*>(offset_ + lane);
   }
 
+  // No item's score is above (its integer score + lift) * step. Both are [kCount].
+  DISEN_INLINE void ceiling(Rounding items, float* lift, float* step) const {
+    for (int lane = 0; lane < kCount; lane += kLanes) {
+      const Vec offset =
+          __builtin_convertvector(*reinterpret_cast<const Ints*>(offset_ + lane), Vec);
+      const Vec most = margin(lane, items) + at_least(offset, -offset) * 0x1p-20f - offset;
+      store(lift + lane, most == most ? most : splat(__builtin_huge_valf()));
+      store(step + lane, load(step_ + lane) * items.step);
+    }
+  }
+
  private:
+  DISEN_INLINE Vec margin(int lane, Rounding items) const {
+    const Vec norm = load(norm_ + lane), error = load(error_ + lane);
+    return norm * items.error + error * (items.norm + items.error) +
+           slack_ * (norm + error) * (items.norm + items.error) + 2;
+  }
+
   alignas(64) float step_[kCount], norm_[kCount], error_[kCount];
   alignas(64) int32_t offset_[kCount];
   float slack_;

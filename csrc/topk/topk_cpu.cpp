@@ -8,11 +8,7 @@
 #include "common/row.h"
 #include "common/softmax.h"
 #include "topk/pool_cpu.h"
-
-#define DISEN_SCREENS (DISEN_AVX512 || DISEN_AVX2)
-#if DISEN_SCREENS
 #include "topk/screen_cpu.h"
-#endif
 
 namespace disen::DISEN_BACKEND {
 namespace {
@@ -149,8 +145,6 @@ void offer_chunks(const TopkArgs& args, Block& block, int64_t from, int64_t to, 
   }
 }
 
-#if DISEN_SCREENS
-
 constexpr int64_t kGroup = 8;  // blocks that share a chunk while its floats are in the cache
 
 // A block that scores a chunk in integers, and a chunk later in float32 the pairs that passed.
@@ -159,7 +153,9 @@ class ScreenedBlock {
  public:
   // `lanes` has room for the rounded queries, and so has `spare`.
   void prepare(const TopkArgs& args, float* lanes, float* spare) {
-    queries_.fill(block.queries, block.count, args.width, lanes, spare);
+    const int64_t depth = packed_width(args.width);
+    queries_.round(block.queries, args.width, block.count, args.width, spare);
+    to_lanes(spare, depth, block.count, depth, lanes, kBlock);
     lanes_ = lanes, patience_ = kBlock * (16 * args.k + args.items / 64);
   }
 
@@ -169,8 +165,7 @@ class ScreenedBlock {
   void screen(Keys chunk, int64_t first_item, const float* rounded, Rounding rounding) {
     settle();
     if (has_given_up()) return;
-    // AVX2's step needs a spare register, and its short additions need few sums.
-    constexpr int kVectors = kLanes == 16 ? 3 : 2, kRows = kLanes == 16 ? 8 : 4;
+    constexpr int kVectors = DotIntegers::kVectors;
     alignas(64) uint64_t passed[kItemChunk] = {};  // a bit a lane
     for (int lane = 0; lane < block.count; lane += kVectors * kLanes) {
       Ints bounds[kVectors];
@@ -178,13 +173,13 @@ class ScreenedBlock {
         bounds[v] = queries_.bound(at, load(block.bar + at), rounding);
       }
       char* bytes = reinterpret_cast<char*>(passed) + lane / 8;
-      auto compare = [&](int64_t item, int v, Ints score) DISEN_LAMBDA {
-        const uint32_t bits = DotIntegers::above(score, bounds[v]);
+      auto compare = [&](int64_t item, int v, Vec score) DISEN_LAMBDA {
+        const uint32_t bits = DotIntegers::above((Ints)score, bounds[v]);
         __builtin_memcpy(bytes + 8 * item + v * kLanes / 8, &bits, kLanes / 8);
       };
-      product_from<kVectors, kRows, DotIntegers>(
-          0, chunk.count, ceil_div(chunk.width, DotIntegers::kPacked),
-          {rounded, packed_width(chunk.width), 1}, {lanes_ + lane, kBlock}, compare);
+      product<kVectors, DotIntegers>(chunk.count, ceil_div(chunk.width, DotIntegers::kPacked),
+                                     {rounded, packed_width(chunk.width), 1},
+                                     {lanes_ + lane, kBlock}, compare);
     }
     chunk_ = chunk, first_item_ = first_item;
     list(passed);
@@ -229,7 +224,7 @@ class ScreenedBlock {
 
 // Rounding the items must pay, and so must a dot product for each of some k log(items / k) passes.
 bool is_worth_screening(const TopkArgs& args, int workers) {
-  return DotIntegers::runs_here() && args.width >= 16 && args.width <= kWidestScreen &&
+  return can_screen(args.width) &&
          args.queries > kBlock * larger(workers - 1, 4 / DotIntegers::kPacked) &&
          args.items >= 128 * (args.k + 8);
 }
@@ -276,8 +271,6 @@ void run_screened(Context& context, const TopkArgs& args, int workers) {
   });
 }
 
-#endif
-
 }  // namespace
 
 void run(Context& context, const TopkArgs& args) {
@@ -286,9 +279,7 @@ void run(Context& context, const TopkArgs& args) {
   const int workers = workers_for(
       context, blocks * chunks,
       1.0 * smaller(4 * args.queries, round_up(args.queries, kLanes)) * args.items * width);
-#if DISEN_SCREENS
   if (is_worth_screening(args, workers)) return run_screened(context, args, workers);
-#endif
   const int64_t splits = larger(1, workers / blocks), most = smaller(kBlock, args.queries);
   // With split items there are no more tasks than workers, and each task keeps its pools.
   // One allocation holds it all, as another would be felt by a single query.

@@ -1,9 +1,12 @@
 import pytest
 import torch
 
-from disen_ops import Graph, backends, reference
+from disen_ops import Graph, backends, native, reference
 from disen_ops.graph.terms import ItemTable, Terms, Walk
+from disen_ops.ops.mixed_topk import mixed_topk
 from disen_ops.scoring.mixture import Mixture
+from tests.conftest import on_backend
+from tests.ops.screening import CASES, spoiled
 from tests.parity import ragged, run, sparse
 
 
@@ -48,6 +51,28 @@ def test_ranks_as_its_formula_does(device, count, items, k, width, weight, is_ti
         torch.testing.assert_close(scores, truth.topk(k).values)
         torch.testing.assert_close(scores, truth.gather(1, ids % truth.shape[1]))
         assert torch.equal(ids < 0, scores.isinf())
+
+
+@pytest.mark.parametrize("isa", native.library.available_isas())
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(("width", "k"), [(16, 20), (37, 1)])
+def test_screening_many_users_loses_nothing(isa, case, width, k):
+    """A few users at a time are not screened. Whole numbers make both ways exact."""
+    tables = (torch.randint(-300, 301, (rows, width)).float() for rows in (230, 2_101))
+    queries, items = spoiled(case, *tables).values()
+    size = 2.0 ** {"tiny": -120, "huge": 90}.get(case, 0)
+    bias = size * torch.randint(-9_000, 9_000, (len(items),))
+    bias[torch.rand(len(items)) < 0.1] = -torch.inf
+    walk = Walk(sparse(ragged(230, 30, 0.2)), sparse(ragged(30, len(items), 0.1)), size * 1e6)
+    terms = Terms(bias, queries, torch.ones(230), ItemTable(items), walk)
+    seen = ragged(230, len(items), 0.1)
+    seen[7, 3:] = 1
+    users, order, exclude = torch.randperm(230), torch.randperm(len(items)), Graph.from_torch(seen)
+    with on_backend(isa):
+        found = mixed_topk(terms, users, k, exclude, users, order)
+        parts = [mixed_topk(terms, some, k, exclude, some, order) for some in users.split(50)]
+    expected = tuple(map(torch.cat, zip(*parts, strict=True)))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 def test_ties_go_to_the_lower_place(device):

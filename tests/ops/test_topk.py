@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from disen_ops import Graph, native
 from tests.conftest import on_backend
+from tests.ops.screening import CASES, spoiled
 from tests.parity import (
     assert_exact_topk,
     assert_parity,
@@ -69,36 +70,9 @@ def test_nan_ranks_first_and_minus_infinity_is_still_an_item(device, width):
     assert found["ids"].tolist() == [[2, 4, 3, 0, 1, -1]]
 
 
-def spoiled(case, queries, items):
-    """Tables that a first pass in small integers finds hard."""
-    if case == "close scores":
-        items = items // 30 + 200 * queries[0].sign()
-    elif case == "uneven norms":
-        items = items * 2.0 ** torch.randint(-20, 3, (len(items), 1))
-    elif case == "one large column":
-        queries, items = queries // 100, items // 100
-        queries[:, 0], items[:, 1] = 3_000, 3_000
-    elif case == "repeated items":
-        items = items[torch.randint(60, (len(items),))]
-    elif case == "rising scores":
-        items = items[(items @ queries[0]).argsort()]
-    elif case in ("tiny", "huge"):
-        queries, items = (t * 2.0 ** (-60 if case == "tiny" else 45) for t in (queries, items))
-    elif case == "not finite":
-        items[[70, 2_000], 3], items[900, 0] = torch.nan, torch.inf
-        queries[5, 1], queries[100] = torch.nan, 0
-    return {"queries": queries, "items": items}
-
-
 @pytest.mark.long
 @pytest.mark.parametrize("isa", native.library.available_isas())
-@pytest.mark.parametrize(
-    "case",
-    [
-        *("plain", "close scores", "uneven norms", "one large column", "repeated items"),
-        *("rising scores", "tiny", "huge", "not finite"),
-    ],
-)
+@pytest.mark.parametrize("case", CASES)
 def test_screening_loses_nothing(isa, case):
     for width, k in ((16, 20), (37, 1), (128, 10)):
         tables = (torch.randint(-300, 301, (rows, width)).float() for rows in (250, 4_001))
