@@ -32,9 +32,9 @@ class Gather {
         tail_(width - whole_ - (V - 1) * kLanes) {}
 
   // out[head] = sum over the edges of weights[edge - begin][head] * table[col][head];
-  // with `add`, on top of what is there.
-  DISEN_INLINE void sum(int64_t begin, int64_t end, const float* weights, const float* table,
-                        float* out, bool add = false) const {
+  // with `add`, on top of what is there. `limit` is `end`, or the end of a later row.
+  DISEN_INLINE void sum(int64_t begin, int64_t end, int64_t limit, const float* weights,
+                        const float* table, float* out, bool add) const {
     for_strips([&]<int H, int N>(int64_t head, int64_t column, auto last) DISEN_LAMBDA {
       Vec sums[H][N];
       DISEN_UNROLL
@@ -44,7 +44,7 @@ class Gather {
       }
       const float* weight = weights + head;
       for (int64_t edge = begin; edge < end; ++edge, weight += heads()) {
-        const float* neighbour = fetch<H * N>(table + column, edge, end);
+        const float* neighbour = fetch<H * N>(table + column, edge, limit);
         DISEN_UNROLL
         for (int h = 0; h < H; ++h) {
           DISEN_UNROLL
@@ -65,10 +65,15 @@ class Gather {
   __attribute__((noinline)) void sum_rows(int64_t first, int64_t last, const float* weights,
                                           const float* table, float* out, bool add) const {
     const Gather local = *this;  // so that its fields can stay in registers across stores
+    const int64_t limit = graph_.offsets[last];
     for (int64_t row = first; row < last; ++row) {
       const int64_t begin = local.graph_.offsets[row], end = local.graph_.offsets[row + 1];
-      local.sum(begin, end, weights + begin * local.heads(), table, out + row * local.stride(),
-                add);
+      // The gathers hide these streams from the hardware.
+      __builtin_prefetch(local.graph_.offsets + row + 64);
+      __builtin_prefetch(local.graph_.cols + end + 256);
+      __builtin_prefetch(weights + (end + 256) * local.heads());
+      local.sum(begin, end, limit, weights + begin * local.heads(), table,
+                out + row * local.stride(), add);
     }
   }
 

@@ -127,15 +127,15 @@ class RowTasks {
   // The first row that begins in or after a task.
   int64_t first_row(int64_t task) const { return firsts_ ? firsts_[task] : task * graph_.rows; }
 
-  // Beforehand, and each near the last: amid the gathers, a search would miss the cache throughout.
+  // Beforehand, and all in step with no branch, so that the searches' cache misses overlap.
   const int32_t* find_first_rows() const {
     int32_t* firsts = scratch<int32_t>(context_, tasks_ + 1);
-    for (int64_t task = 0, low = 0; task <= tasks_; ++task) {
-      for (int64_t high = smaller(graph_.rows, low + kTaskEdges / kRowCost); low < high;) {
-        const int64_t middle = (low + high) / 2;
-        position(middle) < task* kTaskEdges ? low = middle + 1 : high = middle;
+    __builtin_memset(firsts, 0, (tasks_ + 1) * sizeof *firsts);
+    for (int64_t step = int64_t{1} << (63 - __builtin_clzll(graph_.rows)); step; step /= 2) {
+      for (int64_t task = 0; task <= tasks_; ++task) {
+        const int64_t next = smaller(firsts[task] + step, graph_.rows);
+        firsts[task] += (next - firsts[task]) * (position(next - 1) < task * kTaskEdges);
       }
-      firsts[task] = low;
     }
     return firsts;
   }

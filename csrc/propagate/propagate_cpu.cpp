@@ -26,7 +26,7 @@ void multiply(const RowTasks& tasks, const SparseProduct& product, FinishRows fi
   }
   with_gather(product.graph, product.heads, product.width, [&](const auto gather) {
     auto piece = [=](int64_t row, int64_t begin, int64_t end, float* into) DISEN_LAMBDA {
-      gather.sum(begin, end, product.weight + begin * product.heads, product.x, into,
+      gather.sum(begin, end, end, product.weight + begin * product.heads, product.x, into,
                  adds(row, begin));
     };
     auto run = [&](int64_t first, int64_t last) {
