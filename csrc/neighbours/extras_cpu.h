@@ -6,6 +6,8 @@
 
 namespace disen::DISEN_BACKEND {
 
+constexpr int kWord = 64;  // items whose comparisons fill one integer's bits
+
 // What to add to one user's scores, by rising item.
 struct Extras {
   int32_t* items;
@@ -29,8 +31,9 @@ struct Extras {
   }
 };
 
-// `sums` has a place for each item, up to a multiple of 64, and is zero before and after.
-inline void list_extras(const MixedTopkArgs& args, int64_t at, float* sums, Extras& out) {
+// `sums` has a place for each item and `is_touched` one for each word. Both start and end as zeros.
+inline void list_extras(const MixedTopkArgs& args, int64_t at, float* sums, bool* is_touched,
+                        Extras& out) {
   const Weighted &history = args.history, &near = args.neighbours, &boosts = args.boosts;
   const Entries had = entries_of(history, args.users[at]);
   for (int64_t edge = had.begin; edge < had.end; ++edge) {
@@ -45,10 +48,14 @@ inline void list_extras(const MixedTopkArgs& args, int64_t at, float* sums, Extr
     const float weight = weight_at(history, edge);
     for (int64_t i = span[0], stop = span[1]; i < stop; ++i) {
       sums[near.cols[i]] += weight * weight_at(near, i);
+      is_touched[uint32_t(near.cols[i]) / kWord] = true;
     }
   }
   // An item is listed if any bit of its sum is set.
-  const auto mark = [sums](int64_t item) { sums[item] = sums[item] == 0 ? -0.0f : sums[item]; };
+  const auto mark = [=](int64_t item) {
+    sums[item] = sums[item] == 0 ? -0.0f : sums[item];
+    is_touched[item / kWord] = true;
+  };
   const Entries boosted = entries_of(boosts, args.users[at]);
   for (int64_t entry = boosted.begin; entry < boosted.end; ++entry) mark(boosts.cols[entry]);
   const Entries excluded = entries_of(args.exclude, args.exclude_rows[at]);
@@ -57,10 +64,12 @@ inline void list_extras(const MixedTopkArgs& args, int64_t at, float* sums, Extr
   };
   for (int64_t entry = excluded.begin; entry < excluded.end; ++entry) mark(excluded_item(entry));
   int64_t size = 0;
-  for (int64_t first = 0; first < args.items; first += 64) {
+  for (int64_t first = 0; first < args.items; first += kWord) {
+    if (!is_touched[first / kWord]) continue;
+    is_touched[first / kWord] = false;
     uint64_t listed = 0;
     DISEN_UNROLL
-    for (int lane = 0; lane < 64; lane += kLanes) {
+    for (int lane = 0; lane < kWord; lane += kLanes) {
       listed |= uint64_t{lanes_above((Vec)((Ints)load(sums + first + lane) != 0), Vec{})} << lane;
     }
     for (; listed; listed &= listed - 1, ++size) {

@@ -5,7 +5,7 @@
 // entries of the user's list of extras. Those that reach a bar join a pool, as in topk.
 //
 // Many users are first ranked by ceilings on their scores, from a product in small integers, and
-// only the best few items get exact scores. Where that leaves a doubt, float32 ranks the user anew.
+// only the best few items get exact scores. Where that leaves a doubt, the user is ranked anew.
 #include <new>
 
 #include "common/workers.h"
@@ -32,32 +32,33 @@ struct Best {
   Rank* ranks;
   int64_t wanted, size = 0;
   Rank floor = 0;
+  float bar = kLowest;  // its score
 
-  static int64_t capacity(int64_t wanted) { return 2 * wanted + 64 + 4; }
+  static int64_t capacity(int64_t wanted) { return 2 * wanted + kWord + 4; }
 
-  // `scores` are those of `count` items from `first` on, and have room for a multiple of 64.
-  void offer(float* scores, int64_t first, int64_t count, const int64_t* places) {
-    for (int64_t at = count; at % 64; ++at) scores[at] = -INFINITY;
-    for (int64_t at = 0; at < count; at += 64) {
-      const Vec bar = splat(floor ? score_of(floor) : kLowest);
-      uint64_t failed = 0;
-      DISEN_UNROLL
-      for (int lane = 0; lane < 64; lane += kLanes) {
-        failed |= uint64_t{lanes_above(bar, load(scores + at + lane))} << lane;
-      }
-      int64_t filled = size;
-      for (uint64_t passed = ~failed, least = floor; passed; passed &= passed - 1) {
-        const int64_t item = first + at + __builtin_ctzll(passed);
-        const Rank rank = rank_of(scores[item - first], places ? places[item] : item);
-        ranks[filled] = rank, filled += rank > least;
-      }
-      size = filled;
-      if (size + 64 > capacity(wanted)) cut();
+  // A word of scores, of which the i-th belongs to item_at(i).
+  template <class ItemAt>
+  DISEN_INLINE void offer(const float* scores, int64_t count, const int64_t* places,
+                          ItemAt item_at) {
+    uint64_t failed = count < kWord ? ~uint64_t{0} << count : 0;
+    DISEN_UNROLL
+    for (int lane = 0; lane < kWord; lane += kLanes) {
+      failed |= uint64_t{lanes_above(splat(bar), load(scores + lane))} << lane;
     }
+    if (!~failed) return;
+    int64_t filled = size;
+    for (uint64_t passed = ~failed, least = floor; passed; passed &= passed - 1) {
+      const int64_t i = __builtin_ctzll(passed), item = item_at(i);
+      const Rank rank = rank_of(scores[i], places ? places[item] : item);
+      ranks[filled] = rank, filled += rank > least;
+    }
+    size = filled;
+    if (size + kWord > capacity(wanted)) cut();
   }
 
   void cut() {
-    if (size > wanted) size = cut_back(ranks, size, wanted), floor = ranks[size - 1];
+    if (size <= wanted) return;
+    size = cut_back(ranks, size, wanted), floor = ranks[size - 1], bar = score_of(floor);
   }
 };
 
@@ -99,13 +100,16 @@ class Ranker {
         wanted_(wanted),
         stride_(spread_stride(args.width)) {
     // Few allocations, as each would be felt by a single user.
-    const int64_t items = round_up(args.items, 64), depth = rounded ? rounded->depth : 0;
+    const int64_t items = round_up(args.items, kWord), depth = rounded ? rounded->depth : 0;
     scores_ = scratch<float>(context, users * (kStretch + stride_ + depth) + items + extras);
     sums_ = scores_ + users * kStretch, queries_ = sums_ + items;
     rounded_queries_ = queries_ + users * stride_, values_ = rounded_queries_ + users * depth;
     listed_ = scratch<int32_t>(context, extras);
     ranks_ = scratch<Rank>(context, users * Best::capacity(wanted));
+    is_touched_ = scratch<bool>(context, items / kWord);
     clear(sums_, items);
+    __builtin_memset(is_touched_, 0, items / kWord);
+    if (!args.width) find_top_biases(scratch<float>(context, items / kWord));
   }
 
   // Writes the lists of the users at these places in the call, and marks those that are in doubt.
@@ -115,24 +119,13 @@ class Ranker {
     for (int64_t i = 0, used = 0; i < users; used += extras[i++].size) {
       best[i] = {ranks_ + i * Best::capacity(wanted_), wanted_};
       extras[i] = {listed_ + used, values_ + used, 0, 0};
-      list_extras(args_, ats[i], sums_, extras[i]);
-      if (!args_.width) continue;
-      const int64_t user = args_.users[ats[i]];
-      scale_row(queries_ + i * stride_, args_.query + user * args_.width, args_.query_scale[user],
-                args_.width);
+      list_extras(args_, ats[i], sums_, is_touched_, extras[i]);
+      if (!args_.width) offer_without_model(extras[i], best[i]);
     }
-    if (rounded_) rounding_.round(queries_, stride_, users, args_.width, rounded_queries_);
-    for (int64_t first = 0; first < args_.items; first += kStretch) {
-      const int64_t count = smaller(kStretch, args_.items - first);
-      for (int64_t at = 0; at < count; at += kPackedItems) score(users, first + at, scores_ + at);
-      for (int64_t i = 0; i < users; ++i) {
-        extras[i].add_to(scores_ + i * kStretch, first, count);
-        best[i].offer(scores_ + i * kStretch, first, count, places_);
-      }
-    }
+    if (args_.width) offer_stretches(ats, users, extras, best);
     for (int64_t i = 0; i < users; ++i) {
       if (rounded_) make_exact(best[i], queries_ + i * stride_, extras[i]);
-      const auto [ranks, wanted, size, floor] = best[i];
+      const auto [ranks, wanted, size, floor, bar] = best[i];
       sort_best(ranks, size, args_.k);
       for (int64_t place = 0, out = ats[i] * args_.k; place < args_.k; ++place, ++out) {
         write_place(place < size ? ranks[place] : 0, args_.scores + out, args_.places + out);
@@ -142,6 +135,62 @@ class Ranker {
   }
 
  private:
+  void offer_stretches(const int64_t* ats, int64_t users, Extras* extras, Best* best) {
+    for (int64_t i = 0; i < users; ++i) {
+      const int64_t user = args_.users[ats[i]];
+      scale_row(queries_ + i * stride_, args_.query + user * args_.width, args_.query_scale[user],
+                args_.width);
+    }
+    if (rounded_) rounding_.round(queries_, stride_, users, args_.width, rounded_queries_);
+    for (int64_t first = 0; first < args_.items; first += kStretch) {
+      const int64_t count = smaller(kStretch, args_.items - first);
+      for (int64_t at = 0; at < count; at += kPackedItems) score(users, first + at, scores_ + at);
+      for (int64_t i = 0; i < users; ++i) {
+        float* scores = scores_ + i * kStretch;
+        extras[i].add_to(scores, first, count);
+        for (int64_t at = 0; at < count; at += kWord) {
+          best[i].offer(scores + at, count - at, places_,
+                        [=](int64_t j) { return first + at + j; });
+        }
+      }
+    }
+  }
+
+  // The listed items come first. Of the others, only the words with a high enough bias are read.
+  void offer_without_model(const Extras& extras, Best& best) {
+    for (int64_t first = 0; first < extras.size; first += kWord) {
+      const int32_t* items = extras.items + first;
+      const int64_t count = smaller(kWord, extras.size - first);
+      for (int64_t i = 0; i < count; ++i) {
+        scores_[i] = args_.bias[items[i]] + extras.values[first + i], sums_[items[i]] = -INFINITY;
+      }
+      best.offer(scores_, count, places_, [=](int64_t i) { return items[i]; });
+    }
+    best.cut();
+    for (int64_t first = 0; first < args_.items; first += kWord) {
+      if (top_biases_[first / kWord] < best.bar) continue;
+      const int64_t count = smaller(kWord, args_.items - first);
+      scale_row(scores_, args_.bias + first, 1, count);
+      add_row(scores_, sums_ + first, 1, count);
+      best.offer(scores_, count, places_, [=](int64_t i) { return first + i; });
+    }
+    for (int64_t i = 0; i < extras.size; ++i) sums_[extras.items[i]] = 0;
+  }
+
+  // Or 0, where a last word is short.
+  void find_top_biases(float* tops) {
+    for (int64_t first = 0; first < args_.items; first += kWord) {
+      Vec high = splat(kLowest);
+      for_vectors(smaller(kWord, args_.items - first), [&](int64_t at, auto part) {
+        high = at_least(part.load(args_.bias + first + at), high);
+      });
+      float top = high[0];
+      for (int lane = 1; lane < kLanes; ++lane) top = high[lane] > top ? high[lane] : top;
+      tops[first / kWord] = top;
+    }
+    top_biases_ = tops;
+  }
+
   // out [users, kStretch] gets the model's scores plus the bias, for the pack from `item` on.
   __attribute__((noinline)) void score(int64_t users, int64_t item, float* out) const {
     alignas(64) float bias[kPackedItems] = {}, lift[kUsersABlock], step[kUsersABlock];
@@ -187,6 +236,8 @@ class Ranker {
   const int64_t wanted_, stride_;
   RoundedQueries<kUsersABlock> rounding_;
   float *scores_, *queries_, *rounded_queries_, *sums_, *values_;
+  const float* top_biases_ = nullptr;  // of each word
+  bool* is_touched_;
   int32_t* listed_;
   Rank* ranks_;
 };
@@ -229,10 +280,15 @@ void run(Context& context, const MixedTopkArgs& args) {
   int64_t *ats = scratch<int64_t>(context, args.count), count = args.count;
   for (int64_t at = 0; at < count; ++at) ats[at] = at;
   // Rounding the items must pay, and so must a dot product for each of the best.
-  const int64_t wanted = args.k + args.k / 4 + 12;
-  if (can_screen(args.width) && count >= 4 * kUsersABlock && args.items >= 32 * wanted) {
+  auto pays = [&](int64_t wanted) {
+    return count >= 4 * kUsersABlock && args.items >= 32 * wanted;
+  };
+  const int64_t wanted = args.k + args.k / 4 + 8 + args.items / 2048;
+  if (can_screen(args.width) && pays(wanted)) {
     const RoundedItems rounded(context, args);
     count = rank_users(context, args, places, &rounded, wanted, ats, count);
+    if (pays(4 * wanted))
+      count = rank_users(context, args, places, &rounded, 4 * wanted, ats, count);
   }
   rank_users(context, args, places, nullptr, smaller(args.k, args.items), ats, count);
 }
