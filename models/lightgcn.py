@@ -26,6 +26,7 @@ class LightGCNConfig(RecipeConfig):
 
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {"default": RECIPE | {"layers": 2}, "bpr": {}}
     PAPER_SETTINGS = ("embedding_weight",)
+    TRAINS_IN_16_BITS = True
 
 
 class LightGCN(Model, contained=True):

@@ -45,8 +45,9 @@ class _Pilot:
         adam = Adam([{"params": [table]}], lr=0.06)
         for _ in range(self.steps):
             adam.zero_grad()
-            with torch.enable_grad():
-                softmax(*self._encoded(table)).backward()
+            with torch.enable_grad(), torch.autocast(table.device.type, torch.bfloat16):
+                loss = softmax(*self._encoded(table))
+            loss.backward()
             assert table.grad is not None
             self.nodes.average(table.grad)
             adam.step()

@@ -46,6 +46,7 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 def main() -> None:
     """Runs a command. A failure ends in one line; with --debug, in a traceback."""
+    startup.imported()
     arguments = [argument for argument in sys.argv[1:] if argument != "--debug"]
     command = typer.main.get_command(app)
     invoke = command.invoke

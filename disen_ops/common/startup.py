@@ -1,5 +1,6 @@
 """What the command line must settle before torch loads. A library's host is left alone."""
 
+import gc
 import io
 import math
 import os
@@ -31,6 +32,14 @@ def prepare() -> None:
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, math.floor(quota))))
     if "--debug" not in sys.argv:
         sys.excepthook = _tell
+    gc.disable()  # until `imported`
+
+
+def imported() -> None:
+    """The objects of the imports last as long as the process, so none is searched again."""
+    if not gc.isenabled():
+        gc.freeze()
+        gc.enable()
 
 
 def _tell(kind: Any, error: BaseException, traceback: Any) -> None:

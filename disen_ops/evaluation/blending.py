@@ -37,7 +37,7 @@ _FOCUS: Candidates = {
     "sharpness": (0.7, 1.0, 1.5, 2.0, 3.0),
     "likeness": (0.0, 2.0, 4.0, 8.0, 14.0),
 }
-_MOST_USERS, _MOST_PAIRS, _MOST_EDGES = 8192, 5 * 10**7, 300_000
+_MOST_USERS, _MOST_PAIRS, _MOST_EDGES = 8192, 3 * 10**7, 300_000
 _FITTED_USERS, _TIMED_SHARPNESS, _COLD_TRUST = 2048, 2.0, 0.5
 
 

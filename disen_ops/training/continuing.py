@@ -12,6 +12,7 @@ from torch import Tensor
 from disen_ops.data.problem import Data, domains_of
 from disen_ops.data.split import Split
 from disen_ops.models.base import Model
+from disen_ops.ops.propagate import propagate
 from disen_ops.training.building import built
 from disen_ops.training.trainer import Trainer
 
@@ -95,9 +96,10 @@ def _grown(table: Tensor, untrained: Tensor, old: Split, new: Split) -> Tensor:
     rows = table.flatten(1)[places.to(table.device)] * is_known
     length = rows.norm(dim=1).sum() / is_known.sum()
     graph = new.train.binary().bipartite().to(table.device)
+    newcomers = (~is_known[:, 0] & (graph.degrees() > 0)).nonzero()[:, 0]
     for _ in range(2):  # the second reaches a new user who has only new items
-        rows = torch.where(is_known, rows, F.normalize(graph @ rows) * length)
+        rows[newcomers] = F.normalize(propagate(graph, rows, rows=newcomers)) * length
     # Those with no trained node near them would all be zero, and so all alike.
-    is_apart = ~rows.any(dim=1) & (graph.degrees() > 0)
-    rows[is_apart] = F.normalize(untrained.flatten(1)[is_apart]) * length
+    apart = newcomers[~rows[newcomers].any(dim=1)]
+    rows[apart] = F.normalize(untrained.flatten(1)[apart]) * length
     return rows.view(-1, *table.shape[1:])
