@@ -10,7 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, TextColumn, TimeElapsed
 from rich.progress import Progress as Bar
 from rich.table import Table
 
-from disen_ops.cli.host import keeping_freed_memory
+from disen_ops.cli.host import managing_memory
 from disen_ops.data.summary import describe
 from disen_ops.evaluation.comparison import tabulated, with_repeats
 from disen_ops.evaluation.statistics import FEWEST_USERS
@@ -84,19 +84,17 @@ class TrainingDisplay:
 
     @contextlib.contextmanager
     def shown(self) -> Iterator[None]:
-        with self.bar, contextlib.ExitStack() as self.stack:
+        with self.bar, managing_memory():
             yield
 
     def start(self, description: dict[str, Any], done: int, steps: int) -> None:
         self.console.print("\n".join(describe(description["data"])), soft_wrap=True)
         if self.log:
             self.console.print("each epoch's figures are those of the model alone")
-        self.bound_growth = self.stack.enter_context(keeping_freed_memory())
         self.epochs = description["config"]["epochs"]
         self.task = self.bar.add_task(self._title(done), total=steps)
 
     def step(self) -> None:
-        self.bound_growth()
         self.bar.advance(self.task)
 
     def __call__(self, record: Record) -> None:

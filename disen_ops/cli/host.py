@@ -2,35 +2,38 @@
 
 import contextlib
 import ctypes
-import functools
 import os
 import platform
 import signal
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 import psutil
 import torch
 
-_SPARE_BYTES = 2**28
+_SPARE_BYTES, _WATCH_SECONDS = 192 << 20, 0.02
 
 
 @contextlib.contextmanager
 def keeping_freed_memory() -> Iterator[Callable[[], None]]:
     """glibc hands large blocks back to the system at once, and each step faults them in again.
 
-    Gives a function to call after each step. Kept blocks fragment, so it bounds their growth.
+    Kept blocks fragment, so it gives a function to call now and then. That releases them if they
+    take the process well above the most that it has needed so far.
     """
     if platform.libc_ver()[0] != "glibc":
         yield lambda: None
         return
     libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
-    after_first_step = functools.cache(_resident_bytes)
+    process, needed = psutil.Process(), 0
 
     def bound_growth() -> None:
-        if _resident_bytes() > after_first_step() + _SPARE_BYTES:
+        nonlocal needed
+        if process.memory_info().rss > needed + _SPARE_BYTES:
             libc.malloc_trim(0)
+            needed = max(needed, process.memory_info().rss)
 
     libc.malloc_trim(0)
     libc.mallopt(mmap_threshold, 1 << 25)
@@ -42,8 +45,22 @@ def keeping_freed_memory() -> Iterator[Callable[[], None]]:
         libc.malloc_trim(0)
 
 
-def _resident_bytes() -> int:
-    return psutil.Process().memory_info().rss
+@contextlib.contextmanager
+def managing_memory() -> Iterator[None]:
+    """Keeps freed memory, while a thread bounds its growth in every stage of a command."""
+    ended = threading.Event()
+
+    def watch() -> None:
+        while not ended.wait(_WATCH_SECONDS):
+            bound_growth()
+
+    with keeping_freed_memory() as bound_growth:
+        (thread := threading.Thread(target=watch)).start()
+        try:
+            yield
+        finally:
+            ended.set()
+            thread.join()
 
 
 class _NoPandas:

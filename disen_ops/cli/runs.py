@@ -274,7 +274,7 @@ def update(
     if "min_rating" in options:
         options["min_rating"] = float(options["min_rating"])
     old = _load(run, device, model)
-    with host.keeping_freed_memory():
+    with host.managing_memory():
         new = old.update(tuple(events), out, domain=domain, overwrite=overwrite, **options)
     if new.metrics != old.metrics:
         told = new.metrics["learned"]["updates"][-1]

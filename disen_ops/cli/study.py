@@ -1,13 +1,13 @@
 """`study`: variants of a model over several seeds."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
-from disen_ops.cli.host import keeping_freed_memory
+from disen_ops.cli.host import managing_memory
 from disen_ops.cli.train import Data, Model, Other, settings_of, with_options
 
 
@@ -50,10 +50,10 @@ def study(
     from disen_ops.cli.display import console
 
     @contextlib.contextmanager
-    def watch(title: str) -> Iterator[Callable[[object], None]]:
+    def watch(title: str) -> Iterator[None]:
         console(stderr=True).print(f"training {title}", soft_wrap=True)
-        with keeping_freed_memory() as bound_growth:
-            yield lambda _: bound_growth()
+        with managing_memory():
+            yield
 
     options["config"] = settings_of(options)
     options |= {"vary": _values(vary), "also": _values(also), "ablations": ablations}

@@ -17,7 +17,7 @@ def tune(
 ) -> None:
     """Search for better settings on validation, and print them as options for `train`."""
     from disen_ops.cli.display import console
-    from disen_ops.cli.host import keeping_freed_memory
+    from disen_ops.cli.host import managing_memory
     from disen_ops.training.plan import Request
     from disen_ops.training.resources import checked_device
     from disen_ops.training.search import Trial, search
@@ -26,12 +26,11 @@ def tune(
         return " ".join(f"--set {name}={value}" for name, value in trial.settings.items())
 
     def tell(trial: Trial) -> None:
-        bound_growth()
         line = f"valid {trial.score:.4f}  {trial.seconds:5.1f} s  {flags(trial)}"
         console(stderr=True).print(line, soft_wrap=True)
 
     chosen = settings_of(options), options.pop("preset", None), options.pop("seed", None)
     device = checked_device(options.pop("device"))
-    with keeping_freed_memory() as bound_growth:
+    with managing_memory():
         trials = search(Request((data, other), model, *chosen, options, device), seconds, tell)
     print(flags(trials[0]))

@@ -3,6 +3,7 @@
 import itertools
 import platform
 
+import psutil
 import pytest
 import torch
 
@@ -73,9 +74,9 @@ def test_no_score_matrix(backend):
 def test_freed_tables_are_kept_only_up_to_a_bound():
     with host.keeping_freed_memory() as bound_growth:
         bound_growth()
-        start = host._resident_bytes()
+        start = psutil.Process().memory_info().rss
         for count, is_kept in ((8, True), (24, False)):
             tables = [torch.ones(2**22) for _ in range(count)]
             del tables
             bound_growth()
-            assert (host._resident_bytes() - start > 2**26) == is_kept
+            assert (psutil.Process().memory_info().rss - start > 2**26) == is_kept

@@ -190,6 +190,7 @@ def test_a_container_s_limits_are_seen(tmp_path, monkeypatch, membership, settin
         fit()
     monkeypatch.setattr(os, "environ", {})
     monkeypatch.setattr("sys.excepthook", None)
+    monkeypatch.setattr("gc.disable", lambda: None)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
     startup.prepare()
     assert (os.environ["OMP_NUM_THREADS"], os.environ["GOMP_SPINCOUNT"]) == ("1", startup.SPINS)
