@@ -232,7 +232,7 @@ class DCCF(Model, contained=True):
 
     @classmethod
     def peak_bytes(cls, config: DCCFConfig, interactions: Graph) -> float:
-        tables, edge_bytes = 12 + 8 * config.layers, 68 + 16 * config.layers
+        tables, edge_bytes = 8 + 8 * config.layers, 68 + 16 * config.layers
         intents = 1000 * config.intents * (1 + config.dim / 20)
         rows = 12 * config.batch_size
         return intents + table_bytes(interactions, config.dim, tables, edge_bytes, rows)

@@ -28,8 +28,6 @@ from disen_ops.models.embeddings import Embeddings
 from disen_ops.models.recipe import RECIPE, RecipeConfig
 from disen_ops.ops.unit import unit
 
-_COMPARISON_BYTES = 550_000_000  # the scores that choosing the item walk across domains holds
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DisCoConfig(RecipeConfig):
@@ -385,7 +383,6 @@ class DisCo(Model, contained=True):
         rows, tables = 10 * config.batch_size * (2 + config.negatives), 8 + 3 * config.layers
         walks = 4 * (config.intents + 3) * config.contrast_users**2
         weights = 2 * 48 * (config.layers + 1) * config.dim**2
-        walks += _COMPARISON_BYTES
         return walks + weights + sum(table_bytes(g, config.dim, tables, 95, rows) for g in (a, b))
 
     def intent_weights(self, user: int, side: int) -> Tensor:

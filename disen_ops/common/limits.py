@@ -27,7 +27,9 @@ def memory_bytes(sharing: int = 1) -> int:
     """For each of so many processes that share the machine and its container."""
     limits = [psutil.virtual_memory().total // sharing]
     if sys.platform == "linux":  # no other system enforces it
-        limits.append(psutil.Process().rlimit(psutil.RLIMIT_AS)[0])
+        process = psutil.Process()
+        if (addresses := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:  # unused ones count there too
+            limits.append(max(addresses - process.memory_info().vms + process.memory_info().rss, 1))
     for name in ("memory.max", "memory.limit_in_bytes"):
         limits += (numbers[0] // sharing for numbers in _settings("memory", name))
     return min(limit for limit in limits if limit > 0)

@@ -12,11 +12,16 @@ from disen_ops.data.problem import Data, Problem, domains_of, graphs_of, problem
 from disen_ops.data.split import PARTS
 from disen_ops.models import Config, Model
 from disen_ops.scoring.neighbours import neighbour_count
+from disen_ops.scoring.regression import suits
 
-_BASE_BYTES, _EDGE_BYTES, _EVENT_BYTES = 900e6, 48, 50
+_BASE_BYTES, _EDGE_BYTES, _EVENT_BYTES = 380e6, 48, 50
 _USABLE = 0.75  # of a GPU: a captured step has the allocator reserve a third more than it uses
 _SAMPLING_SECONDS = 0.02
-_NEIGHBOUR_BYTES = 28  # while the blend's weights are being chosen
+_KEPT_SHARE, _MOST_KEPT_BYTES = 0.5, 250e6  # freed blocks that the allocator still has
+_WITHIN_BYTES, _ACROSS_BYTES = 28, 48  # for each neighbour, while the blend is being chosen
+_PAIR_BYTES = 32  # for each pair of items in a regression
+_FITTED_USERS, _FITTED_BYTES = 2048, 80_000  # a timed blend's terms, for each user's candidates
+_ENDING_TABLES = 4  # the model's, its embeddings, and those that rank and focus with them
 
 
 def checked_device(name: str | torch.device) -> torch.device:
@@ -39,15 +44,28 @@ def memory_for_one(device: torch.device) -> float:
 
 
 def job_bytes(model: type[Model], config: Config, data: Data) -> float:
-    """The model's own estimate, with Python's libraries, two copies of the data and the walk.
+    """Python's libraries, two copies of the data, and training or the ending, whichever is more.
 
     For a rank's share, it is that of the rank which needs the most.
     """
     edges = sum(domain.part(part).num_edges for domain in domains_of(data) for part in PARTS)
     events = sum(len(domain.timeline.times) for domain in domains_of(data) if domain.timeline)
-    neighbours = sum(map(_most_neighbours, problems_of(data, torch.device("cpu"))))
-    held = _EDGE_BYTES * edges + _EVENT_BYTES * events + _NEIGHBOUR_BYTES * neighbours
-    return team_of(data).max(float(model.peak_bytes(config, *graphs_of(data)) + _BASE_BYTES + held))
+    problems = problems_of(data, torch.device("cpu"))
+    ending = sum(_ending_bytes(problem, getattr(config, "dim", 0)) for problem in problems)
+    work = max(model.peak_bytes(config, *graphs_of(data)), ending)
+    held = _EDGE_BYTES * edges + _EVENT_BYTES * events
+    kept = min(_KEPT_SHARE * work, _MOST_KEPT_BYTES)
+    return team_of(data).max(float(_BASE_BYTES + held + work + kept))
+
+
+def _ending_bytes(problem: Problem, dim: int) -> float:
+    users, items = problem.split.train.shape
+    neighbours = _most_neighbours(problem) * (_ACROSS_BYTES if problem.is_cold else _WITHIN_BYTES)
+    if problem.domain.timeline:
+        fit = _FITTED_BYTES * min(users, _FITTED_USERS)
+    else:
+        fit = _PAIR_BYTES * items**2 if suits(problem) else 0
+    return neighbours + fit + 4 * dim * _ENDING_TABLES * (users + items)
 
 
 def _most_neighbours(problem: Problem) -> float:
