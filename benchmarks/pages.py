@@ -143,7 +143,42 @@ def scale(found):
             ),
         ),
         "commands": commands(found["commands"]),
+        "steps": ranked_steps(cases("steps ")),
+        "ranks": ranked_commands({int(count): each for (count,), each in cases("ranks ")}),
     }
+
+
+def ranked_steps(cases):
+    header = ["Preset", "Data", "One thread", "Two threads", "Two ranks", "Gain", "Overlapped"]
+    rows = (
+        [
+            *case,
+            *(number(step[way]) for way in ("one", "threads", "ranks")),
+            f"{step['one'] / step['ranks']:.2f}x",
+            number(step["overlap"]),
+            number(step["bytes"] / 1e6),
+        ]
+        for case, step in cases
+    )
+    return grid([*header, "MB summed"], rows)
+
+
+def ranked_commands(found):
+    """Four ranks have only two cores, so their times say nothing."""
+
+    def cells(count, command):
+        own, one = found[count][command], found[1][command]
+        seconds = f"{number(own['seconds'])} ({one['seconds'] / own['seconds']:.2f}x)"
+        return seconds * (
+            count <= 2
+        ), f"{own['peak_gb']:.2f} ({own['peak_gb'] / one['peak_gb']:.0%})"
+
+    header = ["Processes", "`train`, seconds", "Peak GB", "Test Recall@20"]
+    rows = (
+        [n, *cells(n, "train"), f"{found[n]['train']['recall']:.4f}", *cells(n, "recommend")]
+        for n in sorted(found)
+    )
+    return grid([*header, "`recommend --all`, seconds", "Peak GB"], rows)
 
 
 if __name__ == "__main__":

@@ -6,27 +6,31 @@ import os
 import statistics
 import sys
 import time
+import warnings
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 from disen_ops.cli import host
 from disen_ops.common import ranks
-from disen_ops.models import MODELS
+from disen_ops.common.errors import Notice
+from disen_ops.common.team import ALONE, Team
 from disen_ops.training import distributed
 from disen_ops.training.building import built
-from disen_ops.training.division import Division
+from disen_ops.training.plan import Request, planned
 from disen_ops.training.trainer import Trainer
 
-from . import graphs
-
-CPU, WARM_UP, ROUNDS = torch.device("cpu"), 1, 3
+CPU, WARM_UP, ROUNDS = torch.device("cpu"), 1, 5
 ALL_CORES = os.sched_getaffinity(0)
 
 
-def stepper(kind, data, config):
+def stepper(model, preset, source, team):
     """A function that takes a step, and gives its seconds."""
-    trainer = Trainer(built(kind, data, config, 0, CPU, started=False), data, config, 0)
+    no_pilot = {"score_temperature": 0.2} if preset == "default" else {}
+    plan = planned(Request((source, None), model, None, preset, 0, no_pilot, team=team), {})
+    learner = built(plan.model, plan.data, plan.config, 0, CPU, started=False)
+    trainer = Trainer(learner, plan.data, plan.config, 0)
     batches = itertools.chain.from_iterable(itertools.repeat(trainer.batches))
 
     def seconds(turn):
@@ -39,37 +43,51 @@ def stepper(kind, data, config):
 
 
 def bytes_summed(step):
-    """The size of all that a step sums over the ranks."""
-    sizes, add_up = [], ranks.add_up
-    ranks.add_up = lambda tensors: (sizes.extend(t.nbytes for t in tensors), add_up(tensors))
-    step(0)
-    ranks.add_up = add_up
-    return sum(sizes)
+    with mock.patch.object(ranks, "add_up", wraps=ranks.add_up) as add_up:
+        step(0)
+    return sum(tensor.nbytes for call in add_up.call_args_list for tensor in call.args[0])
+
+
+def with_all_sums_overlapped(step, turn, spare):
+    """The most that overlap could gain: as many bytes are summed, but nothing waits for them."""
+    add_up, started = ranks.add_up, []
+
+    def start_sums(tensors, *how):
+        if (count := sum(tensor.numel() for tensor in tensors)) < 2**18:
+            return add_up(tensors, *how)
+        return started.append(dist.all_reduce(spare[:count], async_op=True))
+
+    start = time.perf_counter()
+    with mock.patch.object(ranks, "add_up", start_sums):
+        step(turn)
+    for each in started:
+        each.wait()
+    return time.perf_counter() - start
 
 
 @host.keeping_freed_memory()
-def race(model, preset, name):
-    kind = MODELS[model]
-    data = graphs.game_video() if model == "disco" else graphs.split(name)
-    config = kind.config_class.preset(preset)
-    config = config.updated({"dim": 128}) if name == "generated_20m" else config  # as `fit` does
-    part = stepper(kind, Division.of(kind, data).share(data), config)
-    whole = stepper(kind, data, config) if dist.get_rank() == 0 else lambda turn: 0
-    times = {"one": [], "threads": [], "ranks": []}
-    own_cores = os.sched_getaffinity(0)
+def race(*case):
+    team = Team.of_job()
+    part = stepper(*case, team)
+    whole = stepper(*case, ALONE) if team.rank == 0 else lambda turn: 0
+    summed, own_cores = bytes_summed(part), os.sched_getaffinity(0)
+    spare, times = torch.zeros(summed // 4), {"one": [], "threads": [], "ranks": [], "overlap": []}
     for turn in range(WARM_UP + ROUNDS):
         os.sched_setaffinity(0, ALL_CORES)  # a process alone is not held to a rank's core
-        for way, threads in (("threads", dist.get_world_size()), ("one", 1)):
+        for way, threads in (("threads", team.size), ("one", 1)):
             torch.set_num_threads(threads)
             times[way].append(whole(turn))
         os.sched_setaffinity(0, own_cores)
         dist.barrier()
         times["ranks"].append(part(turn))
-    medians = {way: statistics.median(each[WARM_UP:]) for way, each in times.items()}
-    return medians | {"bytes": bytes_summed(part)}
+        times["overlap"].append(with_all_sums_overlapped(part, turn, spare))
+    return {way: statistics.median(each[WARM_UP:]) for way, each in times.items()} | {
+        "bytes": summed
+    }
 
 
 if __name__ == "__main__":
+    warnings.simplefilter("ignore", Notice)
     with host.as_rank(distributed.stopped), distributed.joined("cpu"):
         result = race(*sys.argv[1:])
         if dist.get_rank() == 0:

@@ -1,5 +1,6 @@
 """What docs/scale.md reports, into results/scale.json: `python -m benchmarks.scale [PATTERN]`."""
 
+import contextlib
 import functools
 import json
 import os
@@ -20,11 +21,11 @@ import disen_ops
 from disen_ops.data.synthetic import planted_graph, tastes
 from disen_ops.training.resources import job_bytes
 
-from . import commands, stored
+from . import commands, graphs, stored
 
 USERS, ITEMS, EDGES = 138_000, 27_000, 20_000_000
-SIZES = {"dccf": (1, 10, 100), "lightgcn": (10,), "disco": (1, 10)}  # in millions of edges
-RANKED = ["dccf paper lightgcn_gowalla", "dccf default generated_20m"]
+SIZES = {"dccf": (1, 10, 40), "lightgcn": (10,), "disco": (1, 10)}  # in millions of edges
+RANKED = ["default 20M", "paper 20M", "default Gowalla"]
 STEPS = 3
 
 
@@ -91,10 +92,16 @@ def in_a_new_process(model, edges):
         return json.loads(subprocess.check_output(command))
 
 
-def whole_commands():
+@contextlib.contextmanager
+def events_and_run():
     with tempfile.TemporaryDirectory() as folder:
         write_table(events := f"{folder}/events.csv", EDGES)
-        train = commands.disen_ops("train", "dccf", events, "--out", run := f"{folder}/run")
+        yield events, f"{folder}/run"
+
+
+def whole_commands():
+    with events_and_run() as (events, run):
+        train = commands.disen_ops("train", "dccf", events, "--out", run)
         loaded = disen_ops.load(run)
         config = loaded.model_class.config_class(**loaded.description["config"])
         train["epochs"] = len(loaded.history)
@@ -114,9 +121,23 @@ def torchrun(ranks):
 
 
 @mock.patch.dict(os.environ)
-def on_two_ranks(case):
-    command = [sys.executable, *torchrun(2), "-m", "benchmarks.ranked_step", *case.split()]
-    return json.loads(subprocess.check_output(command))
+def steps_on_two_ranks(preset, name):
+    with events_and_run() as (events, _):
+        gowalla = graphs.published("lightgcn_gowalla") or "lightgcn-gowalla"
+        case = "dccf", preset, events if name == "20M" else gowalla
+        command = [sys.executable, *torchrun(2), "-m", "benchmarks.ranked_step", *case]
+        return json.loads(subprocess.check_output(command))
+
+
+@mock.patch.dict(os.environ)
+def commands_on(ranks):
+    """The peak is that of the largest process."""
+    with events_and_run() as (events, run):
+        start = *torchrun(ranks), "-m", "disen_ops"
+        train = commands.python(*start, "train", "dccf", events, "--out", run)
+        metrics = json.loads(Path(run, "metrics.json").read_text())
+        train["recall"] = metrics["test"]["recall@20"]
+        return {"train": train, "recommend": commands.python(*start, "recommend", run, "--all")}
 
 
 if __name__ == "__main__":
@@ -127,5 +148,6 @@ if __name__ == "__main__":
         for model, sizes in SIZES.items()
         for millions in sizes
     }
-    plan |= {f"ranks {case}": functools.partial(on_two_ranks, case) for case in RANKED}
+    plan |= {f"steps {c}": functools.partial(steps_on_two_ranks, *c.split()) for c in RANKED}
+    plan |= {f"ranks {count}": functools.partial(commands_on, count) for count in (1, 2, 4)}
     stored.measure("scale", plan | {"commands": whole_commands})

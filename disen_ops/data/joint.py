@@ -26,8 +26,8 @@ def joint_graph(a: Graph, b: Graph, overlap: Tensor) -> tuple[Graph, list[Tensor
         torch.cat([a.weight, b.weight]),
     )
     if isinstance(a, Share) and isinstance(b, Share):
-        of_a, of_b = a.axes[0], b.axes[0]
-        places = torch.cat([of_a.own, of_b.own[is_own.cpu()] + of_a.users])
+        of_a, of_b = a.axes[0], b.axes[0].narrowed(is_own.cpu())
+        places = torch.cat([of_a.own, of_b.own + of_a.users])
         rows = SharedAxis(places, of_a.users + of_b.users, 0)
         graph = Share.of(graph, rows, SharedAxis.of_items(items_a + items_b))
     nodes = torch.arange(sum(graph.shape), device=a.device)

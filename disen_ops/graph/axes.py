@@ -156,6 +156,6 @@ class SharedAxis(Axis):
         places, order = ranks.joined(self.places_of(users)).sort(stable=True)
         return places, [ranks.joined(column)[order] for column in columns]
 
-    def narrowed(self, keep: Tensor) -> Axis:
+    def narrowed(self, keep: Tensor) -> "SharedAxis":
         kept = self.joined(keep)
         return SharedAxis((kept.cumsum(0) - 1)[self.own[keep]], int(kept.sum()), self.items)

@@ -94,9 +94,10 @@ def _grown(table: Tensor, untrained: Tensor, old: Split, new: Split) -> Tensor:
     degrees = torch.cat([old.train.degrees(), old.train.T.degrees()])
     is_known = ((places >= 0) & (degrees[places] > 0)).to(table.device)[:, None]
     rows = table.flatten(1)[places.to(table.device)] * is_known
-    length = rows.norm(dim=1).sum() / is_known.sum()
     graph = new.train.binary().bipartite().to(table.device)
     newcomers = (~is_known[:, 0] & (graph.degrees() > 0)).nonzero()[:, 0]
+    nodes = graph.axes[0]
+    length = nodes.total(torch.sum, rows.norm(dim=1)) / nodes.total(torch.sum, is_known)
     for _ in range(2):  # the second reaches a new user who has only new items
         rows[newcomers] = F.normalize(propagate(graph, rows, rows=newcomers)) * length
     # Those with no trained node near them would all be zero, and so all alike.

@@ -70,9 +70,8 @@ def trainers(model, preset, changes):
     still, share = dataclasses.replace(config, learning_rate=0), divided(data, Team.of_job())
     whole = Trainer(built(kind, data, config, 0, CPU), data, still, 0)
     part = Trainer(built(kind, share, config, 0, CPU), share, still, 0)
-    if model != "disco":  # whose start numbers the users of both domains in another order
-        for name, value in whole_state(part).items():
-            assert_near(value, whole.model.state_dict()[name], (model, name), 1e-3)
+    for name, value in whole_state(part).items():
+        assert_near(value, whole.model.state_dict()[name], (model, name), 1e-3)
     part.layout.take(part.model, whole.model)
     for trainer in (whole, part):
         for module in trainer.model.modules():
@@ -198,6 +197,27 @@ def check_that_a_run_is_one_process_s():
         assert torch.equal(run.scorers[0].neighbours.dense(), one.scorers[0].neighbours.dense())
 
 
+def check_that_disco_ends_as_in_one_process():
+    settings = {
+        "dim": 16,
+        "epochs": 2,
+        "batches_per_epoch": 5,
+        "compare": False,
+        "refit": False,
+    } | NO_DRAWS
+    run, one = (disen_ops.fit(FILMS, BOOKS, alone=alone, **settings) for alone in (False, True))
+    torch.testing.assert_close(run.model.state_dict(), one.model.state_dict(), rtol=0, atol=1e-4)
+
+
+def check_the_manual_s_model_on_equal_draws():
+    page = (Path(__file__).parents[2] / "docs/extending.md").read_text()
+    source, names = page.split("```python\n")[1].partition("```")[0], {"__name__": __name__}
+    exec(source.replace("SimGCLConfig(Config)", "SimGCLConfig(RecipeConfig)"), names)
+    settings = {"model": names["SimGCL"], "dim": 16, "epochs": 1, "noise": 0, "compare": False}
+    run, one = (disen_ops.fit(FILMS, alone=alone, **settings) for alone in (False, True))
+    assert run.history[0]["loss"] == pytest.approx(one.history[0]["loss"], rel=1e-4)
+
+
 def check_first_values_that_no_rank_could_hold():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(building, "_SMALL_BYTES", 0)
@@ -255,6 +275,8 @@ if __name__ == "__main__":
         check_the_encoder_in_16_bits()
         check_models()
         check_that_a_run_is_one_process_s()
+        check_that_disco_ends_as_in_one_process()
+        check_the_manual_s_model_on_equal_draws()
         check_first_values_that_no_rank_could_hold()
         check_models_that_cannot_be_divided()
         check_shards_from_machines_that_do_not_see_the_folder(sys.argv[1])
