@@ -40,7 +40,7 @@ def masked_encoder(
 
     On a CPU this is one kernel, which gathers less and writes no table that only `rows` read.
     Elsewhere it calls `propagate`, `masked_propagate` and `intent_attention` for each layer.
-    Under bfloat16 autocast, the kernel reads neighbours in 16 bits where that is quicker.
+    Under bfloat16 autocast, the kernel reads neighbours in bfloat16 where that is quicker.
 
     Args:
         graph: [U + I, U + I].

@@ -268,3 +268,14 @@ def test_under_autocast_and_checkpointing():
 def test_bad_overlap(overlap):
     with pytest.raises(ValueError, match=r"DisCo: .*overlap"):
         DisCo(*make()[1], overlap)
+
+
+@torch.no_grad()
+def test_calibrating_sees_the_same_tables_and_keeps_none():
+    model = make(objective="softmax")[0].eval()
+    before, seen = model.embeddings()[0].items, []
+    model.calibrate(lambda: seen.append(model.embeddings()[0].items) or 0.0)
+    assert seen
+    assert all(torch.equal(items, before) for items in seen)
+    model.a.embedding += 1
+    assert not torch.equal(model.embeddings()[0].items, before)

@@ -11,8 +11,9 @@ from disen_ops import Graph
 from disen_ops.data.joint import joint_graph
 from disen_ops.data.split import Split
 from disen_ops.data.synthetic import planted_split, tastes
-from disen_ops.models import DCCF, DCCFConfig
+from disen_ops.models import DCCF, DCCFConfig, DisCoConfig
 from disen_ops.models.objectives import spectral_start
+from disen_ops.models.recipe import RecipeConfig
 from disen_ops.training import plan
 from disen_ops.training.resources import job_bytes
 
@@ -120,3 +121,18 @@ def test_the_estimate_counts_the_neighbours_that_can_exist():
 
     assert estimate(basket=400) - estimate(basket=1) > 12 * 2**26  # what is stored of them alone
     assert estimate(basket=31) - estimate(basket=1) < 30 * 12_000_000
+
+
+@pytest.mark.parametrize(
+    ("config", "users", "given", "precision"),
+    [
+        (DCCFConfig, 300, [], "bf16"),
+        (DCCFConfig, 300, ["precision"], "fp32"),
+        (DCCFConfig, 100, [], "fp32"),
+        (DisCoConfig, 300, [], "bf16"),
+        (RecipeConfig, 300, [], "fp32"),
+    ],
+)
+def test_the_papers_models_train_in_16_bits_on_all_but_small_data(config, users, given, precision):
+    graphs = [Graph.from_torch(torch.ones(users, 200))] * (1 + (config is DisCoConfig))
+    assert config.preset().suited([*given, "score_temperature"], *graphs).precision == precision
