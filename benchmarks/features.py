@@ -64,7 +64,7 @@ def seconds(call):
 
 
 def from_python(folder, call):
-    """The first call on a run that has just been loaded; and the next, unless that would be slow."""
+    """The first call on a run that has just been loaded; and the next, if it is quick."""
     run = disen_ops.load(folder / "run")
     first = seconds(lambda: call(run))
     return {"first": first} | ({"next": seconds(lambda: call(run))} if first < 5 else {})

@@ -85,6 +85,21 @@ def commands(found):
     return grid(["Command", "Seconds", "Peak GB"], rows)
 
 
+def features(found):
+    def cells(each):
+        in_python = [number(1e3 * each[call]) for call in ("first", "next") if call in each]
+        command = f"{number(each['seconds'])} ({each['peak_gb']:.1f})" if "seconds" in each else ""
+        return command, " / ".join(in_python)
+
+    ways = "command, s (peak GB)", "Python, ms"
+    header = ["Feature", *(f"{log.capitalize()}: {way}" for log in found for way in ways)]
+    rows = (
+        [name, *(cell for log in found.values() for cell in cells(log[name]))]
+        for name in found["small"]
+    )
+    return grid(header, rows)
+
+
 def performance(runs, swept, whole):
     (main, avx2), alone = runs.values(), whole["shared cores"]["one"]
     return {
@@ -95,7 +110,7 @@ def performance(runs, swept, whole):
         ),
         "sweep": sweep(swept),
         "large": table.rows(in_groups(swept, "encoder"), swept["machine"]),
-        "commands": commands(whole["commands"]),
+        "features": features(stored.read("features")),
         "trainings": grid(
             ["Model and data", "Seconds", "Peak GB", "Estimate, GB", "Folder, MB"],
             ((name, *map(number, each.values())) for name, each in whole["trainings"].items()),

@@ -1,4 +1,4 @@
-"""Whole commands, into results/whole.json: `python -m benchmarks.whole [PATTERN]`."""
+"""Whole trainings, into results/whole.json: `python -m benchmarks.whole [PATTERN]`."""
 
 import os
 import statistics
@@ -7,8 +7,6 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-
-import pandas as pd
 
 import disen_ops
 from disen_ops.training.resources import job_bytes
@@ -20,34 +18,6 @@ TRAININGS = [
     ("dccf", n) for n in ("rlmrec_amazon", "rlmrec_yelp", "movielens_1m", "lightgcn_gowalla")
 ]
 TRAININGS += [("disco", "cdrib/game_video"), ("disco", "cdrib/sport_cloth")]
-
-
-def whole_commands():
-    users, items = graphs.interactions("lightgcn_gowalla").edges()
-    with tempfile.TemporaryDirectory() as folder:
-        events, run = f"{folder}/events.csv", f"{folder}/run"
-        pd.DataFrame({"user": users, "item": items}).to_csv(events, index=False)
-        disen_ops.fit(events, out=run, epochs=1, batches_per_epoch=1)
-        lines = [
-            "--help",
-            "data EVENTS",
-            "recommend RUN --user 7 --using model",
-            "recommend RUN --user 7 --using blend",
-            "recommend RUN --all --using model",
-            "recommend RUN --all --using blend",
-            "evaluate RUN",
-            "export RUN --format npz",
-        ]
-        paths = {"EVENTS": events, "RUN": run}
-        return {
-            'python -c "import torch"': commands.python("-c", "import torch", repeats=3),
-            **{
-                f"disen-ops {line}": commands.disen_ops(
-                    *(paths.get(word, word) for word in line.split()), repeats=3
-                )
-                for line in lines
-            },
-        }
 
 
 def training(model, name):
@@ -87,5 +57,5 @@ def shared_cores():
 
 
 if __name__ == "__main__":
-    plan = {"commands": whole_commands, "trainings": trainings, "shared cores": shared_cores}
+    plan = {"trainings": trainings, "shared cores": shared_cores}
     stored.measure("whole", plan)

@@ -10,7 +10,7 @@ from torch import Tensor
 from disen_ops.graph.sparse import Sparse
 
 _PACKED_ITEMS = 48  # as in neighbours.h
-_BLOCK_ROWS = 2**16
+_BLOCK_ROWS = 2**11  # whose copies in float64 stay in the cache
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -24,14 +24,19 @@ class ItemTable:
     def packed(self) -> Tensor:
         """The vectors as the CPU's kernel reads them, with the items along the vector lanes."""
         count, width = self.vectors.shape
-        padded = F.pad(self.vectors, (0, 0, 0, -count % _PACKED_ITEMS))
-        return padded.view(len(padded) // _PACKED_ITEMS, _PACKED_ITEMS, width).mT.contiguous()
+        whole, rest = divmod(count, _PACKED_ITEMS)
+        first, last = self.vectors.split([count - rest, rest])
+        last = F.pad(last, (0, 0, 0, -rest % _PACKED_ITEMS))
+        blocks = [(first, whole), (last, int(rest > 0))]
+        return torch.cat([rows.reshape(n, _PACKED_ITEMS, width).mT for rows, n in blocks])
 
     @functools.cached_property
     def _covariance(self) -> Tensor:
         mean = self.vectors.mean(dim=0)
         centred = ((block - mean).double() for block in self.vectors.split(_BLOCK_ROWS))
-        return torch.stack([block.T @ block for block in centred]).sum(dim=0) / len(self.vectors)
+        return functools.reduce(torch.add, (block.T @ block for block in centred)) / len(
+            self.vectors
+        )
 
     def inverse_spread(self, queries: Tensor) -> Tensor:
         """One over the standard deviation of each query's scores, with no score computed."""
