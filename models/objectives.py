@@ -218,7 +218,8 @@ def spectral_start(graph: Graph, width: int) -> Tensor:
     for _ in range(_START_ROUNDS):
         for _ in range(2):
             x += propagate(graph, x)
-        values, axes = torch.linalg.eigh(nodes.total(lambda rows: rows.T @ rows, x).double())
+        gram = nodes.total(lambda rows: rows.T @ rows, x).cpu()  # too small for a GPU's solver
+        values, axes = torch.linalg.eigh(gram.double())
         values = values.clamp(min=1e-6 * values[-1].item())  # a tiny graph has few directions
-        x = x @ (axes * values.rsqrt() @ axes.T).float()
+        x = x @ (axes * values.rsqrt() @ axes.T).to(x)
     return unit(x).mul_(_START_SCALE * width**0.5)

@@ -29,7 +29,7 @@ def regressed(walks: Walks) -> Sparse:
     hop, items = walks.hop, len(walks.hop.popularity)
     gram = hop.strongest(WalkConfig(_ITEM_POWER, _USER_POWER, _ITEM_POWER), items).dense()
     gram.diagonal().add_(_PENALTY * gram.diagonal().mean())
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram, out=gram), out=gram)
+    inverse = torch.linalg.cholesky(gram.cpu()).cholesky_inverse().to(gram.device)
     scale = hop.popularity.clamp(min=1).float() ** _ITEM_POWER
     weights = inverse.mul_(-scale / inverse.diagonal()).div_(scale[:, None]).fill_diagonal_(0)
     cols = weights.abs().topk(min(walks.k, items), sorted=False).indices
