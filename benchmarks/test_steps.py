@@ -24,6 +24,14 @@ def test_disco_step(race):
     race(steps.disco_step())
 
 
+def test_dccf_step_under_autocast(race):
+    race(steps.dccf_step(paper_style=False, precision="bf16"), brief=True)
+
+
+def test_disco_step_under_autocast(race):
+    race(steps.disco_step(precision="bf16"), brief=True)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("batch", "intents"), [(256, 1), (256, 6), (4096, 1), (4096, 6)])
 def test_sweep_of_disco_steps(race, batch, intents):
