@@ -107,7 +107,7 @@ def dccf_step(device="cpu", graph="lightgcn_gowalla", paper_style=True, **change
 
 
 def default_step(device="cpu", graph="lightgcn_gowalla"):
-    setup = Setup(DCCF, graphs.split(graph), DCCFConfig.preset(), device)
+    setup = Setup(DCCF, graphs.split(graph), DCCFConfig.preset(precision="bf16"), device)
     return setup.race(f"Default DCCF step, {graph}")
 
 

@@ -33,10 +33,11 @@ class ItemTable:
     @functools.cached_property
     def _covariance(self) -> Tensor:
         mean = self.vectors.mean(dim=0)
-        centred = ((block - mean).double() for block in self.vectors.split(_BLOCK_ROWS))
-        return functools.reduce(torch.add, (block.T @ block for block in centred)) / len(
-            self.vectors
-        )
+        total = mean.new_zeros(len(mean), len(mean), dtype=torch.float64)
+        for block in self.vectors.split(_BLOCK_ROWS):
+            centred = (block - mean).double()
+            total.addmm_(centred.T, centred)
+        return total / len(self.vectors)
 
     def inverse_spread(self, queries: Tensor) -> Tensor:
         """One over the standard deviation of each query's scores, with no score computed."""
