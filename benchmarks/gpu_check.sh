@@ -5,7 +5,7 @@
 #   DEVICE=cpu benchmarks/gpu_check.sh FOLDER    rehearses it, testing the emulated kernels
 #
 # Needs the package's dependencies, setuptools, ninja, nvcc, pytest and hypothesis, and installs
-# nothing. Without pandas it leaves out the tests of whole runs. It ends within BUDGET seconds, 480
+# nothing. Without pandas it leaves out whole runs. It ends within BUDGET seconds, 480
 # by default: each stage has a time limit, and the races take what is left.
 set -u
 mkdir -p "${1:?usage: gpu_check.sh FOLDER}"
@@ -13,6 +13,7 @@ out=$(cd "$1" && pwd)
 cd "$(dirname "$0")/.."
 device=${DEVICE:-cuda} budget=${BUDGET:-480}
 export PYTHONPATH=$PWD PYTHONUNBUFFERED=1 XDG_CACHE_HOME=$out/cache
+data=${DISEN_OPS_DATA:-}
 unset DISEN_OPS_DATA DISEN_OPS_BACKEND
 : >"$out/summary.jsonl"
 
@@ -55,6 +56,9 @@ if [ "$device" = cuda ]; then
   done
 fi
 wait
+if [ "$device" = cuda ] && python -c "import pandas" 2>/dev/null; then
+  DISEN_OPS_DATA=$data stage whole 120 python -m benchmarks.gpu_whole "$out/whole.json"
+fi
 # The races are of the kernels, whatever the first-use check made of them.
 DISEN_OPS_BACKEND=native stage times "$(left)" python -m benchmarks.gpu_times "$out/times.json" \
   --device "$device" --seconds $(($(left) - 40))
