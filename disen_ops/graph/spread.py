@@ -64,7 +64,7 @@ class Holding:
         first, last = self.offsets.searchsorted([start, stop], "right")
         lengths = np.diff(self.offsets[first - 1 : last + 1].clip(start, stop))
         is_held = self.is_held[first - 1 : last].repeat(lengths)
-        inside = (start - self.offsets[first - 1]) * is_held[:1].sum()
+        inside = (start - self.offsets[first - 1]) * self.is_held[first - 1 : first].sum()
         return is_held, int(self.held_offsets[first - 1] + inside)
 
     def stretches(self) -> Iterator[tuple[slice, Tensor]]:
