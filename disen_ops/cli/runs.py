@@ -12,6 +12,7 @@ from typer import Argument, Option
 
 from disen_ops.cli import host
 from disen_ops.cli.train import with_options
+from disen_ops.common.team import ALONE, Team
 from disen_ops.data.options import EVENT_OPTIONS
 
 if TYPE_CHECKING:
@@ -39,36 +40,31 @@ def _note(text: str) -> None:
     print(text, file=sys.stderr)
 
 
-def _load(run: Path, device: str = "cpu", model: str | None = None) -> "Recommender":
-    from disen_ops.api import load
+def _load(
+    run: Path, device: str = "cpu", model: str | None = None, serving: Team | None = None
+) -> "Recommender":
+    """With `serving`, it can only give lists, reasons and intents, and it loads sooner."""
+    from disen_ops.runs import run_folder, saving
+    from disen_ops.serving.recommender import Recommender
+    from disen_ops.training.resources import checked_device
 
-    return _noted(load(run, model=model, device=device), run)
-
-
-def _noted(recommender: "Recommender", run: Path) -> "Recommender":
-    if not recommender.metrics:
+    folder = run_folder.RunFolder(run)
+    recommender = saving.read(Recommender, folder, model, checked_device(device), serving)
+    if not recommender.metrics and not host.is_later_rank():
         _note(f"{run} is unfinished; using its best epoch so far")
     return recommender
 
 
 @contextlib.contextmanager
-def _opened(
-    run: Path, device: str, model: str | None, *, may_share: bool
-) -> Iterator["Recommender"]:
-    """A run; or under torchrun, this rank's share of it, which serves only within the block."""
-    from disen_ops.common.team import Team
-    from disen_ops.runs.run_folder import RunFolder
-    from disen_ops.runs.saving import read_share
-    from disen_ops.serving.recommender import Recommender
+def _served(run: Path, device: str, model: str | None, everyone: bool) -> Iterator["Recommender"]:
+    """For `everyone` under torchrun, this rank's share, which serves only within the block."""
     from disen_ops.training import distributed
-    from disen_ops.training.resources import checked_device
 
-    if not (may_share and distributed.launched()):
-        yield _load(run, device, model)
+    if not (everyone and distributed.launched()):
+        yield _load(run, device, model, ALONE)
         return
     with host.as_rank(distributed.stopped), distributed.joined(device) as own:
-        parts = RunFolder(run), model, checked_device(own), Team.of_job()
-        yield _noted(read_share(Recommender, *parts), run)
+        yield _load(run, own, model, Team.of_job())
 
 
 def _ids(file: Path | None, known: Iterable[Sequence[str]]) -> list[str] | None:
@@ -139,7 +135,7 @@ def recommend(
             "say who to recommend for: --user or --users, or --all, or --item for someone new"
         )
     _check_format(file_format)
-    with _opened(run, device, model, may_share=everyone) as loaded:
+    with _served(run, device, model, everyone) as loaded:
         listed = _ids(users, (problem.domain.user_ids for problem in loaded.problems))
         asked = None if everyone else [*(user or ()), *(listed or ())]
         only, excluded = _item_ids(items, loaded), _item_ids(exclude, loaded)
@@ -174,7 +170,7 @@ def similar(
     from disen_ops.serving.results import Recommendations
 
     _check_format(file_format)
-    loaded = _load(run, device, model)
+    loaded = _load(run, device, model, ALONE)
     filters = _item_ids(items, loaded), _item_ids(exclude, loaded)
     lists = [loaded.similar(each, k, *filters, domain=domain, using=using) for each in item]
     found = Recommendations.interleaved(lists, list(range(len(lists))))
@@ -194,7 +190,7 @@ def explain(
     from disen_ops.serving.results import csv_field, tell_of_formulas
 
     _check_format(file_format)
-    reasons = _load(run, model=model).explain(user, item, domain=domain, using=using)
+    reasons = _load(run, model=model, serving=ALONE).explain(user, item, domain=domain, using=using)
     if reasons.scorer.endswith("popularity"):
         _note(f"{user!r} gets items by their popularity, so its history is no reason for {item!r}")
     elif reasons:
@@ -222,7 +218,7 @@ def intents(
     from disen_ops.serving.results import csv_field, tell_of_formulas
 
     _check_format(file_format)
-    loaded, titles = _load(run, model=model), {}
+    loaded, titles = _load(run, model=model, serving=ALONE), {}
     if item_names:
         from disen_ops.report.titles import read_titles
 

@@ -21,17 +21,32 @@ from disen_ops.training.checkpoints import best_state
 from disen_ops.training.run import AnyRun, Run, all_scorers, restored
 
 
-def read(kind: type[AnyRun], folder: RunFolder, model: Any, device: torch.device) -> AnyRun:
-    """`model` is the class of a model of one's own, or None."""
+def read(
+    kind: type[AnyRun],
+    folder: RunFolder,
+    model: Any,
+    device: torch.device,
+    serving: Team | None = None,
+) -> AnyRun:
+    """`model` is the class of a model of one's own, or None.
+
+    For a team that is only `serving` lists, each member reads just what its own users' need.
+    """
 
     def reader(files: Snapshot) -> AnyRun:
         try:
+            if serving and "embeddings.safetensors" in files.manifest:  # else it needs the model
+                return _read_to_serve(kind, files, model, device, serving)
             return _read(kind, files, model, device)
         except (KeyError, TypeError, RuntimeError) as error:
             cause = f"the files in {folder.path} do not fit together: {error!r:.200}"
             raise RunError(cause) from error
 
-    return folder.read(reader)
+    if serving is None or serving.is_alone:
+        return folder.read(reader)
+    files = folder.snapshot()  # ranks cannot each start again when a writer overtakes them
+    serving.require_agreement(run=files.manifest)
+    return reader(files)
 
 
 def _read(kind: type[AnyRun], files: Snapshot, model: Any, device: torch.device) -> AnyRun:
@@ -72,14 +87,9 @@ def _read(kind: type[AnyRun], files: Snapshot, model: Any, device: torch.device)
     return run
 
 
-def read_share(
-    kind: type[AnyRun], folder: RunFolder, model: Any, device: torch.device, team: Team
+def _read_to_serve(
+    kind: type[AnyRun], files: Snapshot, model: Any, device: torch.device, team: Team
 ) -> AnyRun:
-    """Only what a member needs to recommend to its own users."""
-    files = folder.snapshot()
-    team.require_agreement(run=files.manifest)
-    if "embeddings.safetensors" not in files.manifest:  # it is unfinished, or of format 1
-        return read(kind, folder, model, device)
     description = run_folder.read_description(files)
     metrics = migrations.upgraded_metrics(run_folder.read_json(files, "metrics.json"), description)
     if "learned.json" in files.manifest:

@@ -170,7 +170,7 @@ def check_runs(team, folder):
         torch.testing.assert_close(
             loaded.model.state_dict(), run.model.state_dict(), rtol=0, atol=0
         )
-        share = saving.read_share(Recommender, RunFolder(folder / name), None, CPU, team)
+        share = saving.read(Recommender, RunFolder(folder / name), None, CPU, team)
         users = share.problems[-1].split.axis
         assert team.sum(len(share.tables[-1].factors()[0])) == len(run.tables[-1].factors()[0])
         for how in ({}, {"using": "walk"}, {"repeats": True}):
