@@ -18,7 +18,7 @@ def test_a_notice_is_one_line_that_names_flags(cli, monkeypatch):
         warnings.warn(Notice("it would be kept with ", Option("min_rating", 4)), stacklevel=1)
         raise ValueError("no more")
 
-    monkeypatch.setattr("disen_ops.api.load", load)
+    monkeypatch.setattr("disen_ops.runs.saving.read", load)
     told = "error: no more", "", "it would be kept with --min-rating 4\n"
     assert cli("evaluate", "run") == cli("evaluate", "run") == told
 
