@@ -21,11 +21,10 @@ import disen_ops
 from disen_ops.data.synthetic import planted_graph, tastes
 from disen_ops.training.resources import job_bytes
 
-from . import commands, graphs, stored
+from . import commands, stored
 
 USERS, ITEMS, EDGES = 138_000, 27_000, 20_000_000
-SIZES = {"dccf": (1, 10, 40), "lightgcn": (10,), "disco": (1, 10)}  # in millions of edges
-RANKED = ["default 20M", "paper 20M", "default Gowalla"]
+SIZES = {"dccf": (1, 10), "lightgcn": (10,), "disco": (1, 10)}  # in millions of edges
 STEPS = 3
 
 
@@ -121,10 +120,9 @@ def torchrun(ranks):
 
 
 @mock.patch.dict(os.environ)
-def steps_on_two_ranks(preset, name):
+def steps_on_two_ranks():
     with events_and_run() as (events, _):
-        gowalla = graphs.published("lightgcn_gowalla") or "lightgcn-gowalla"
-        case = "dccf", preset, events if name == "20M" else gowalla
+        case = "dccf", "default", events
         command = [sys.executable, *torchrun(2), "-m", "benchmarks.ranked_step", *case]
         return json.loads(subprocess.check_output(command))
 
@@ -148,6 +146,6 @@ if __name__ == "__main__":
         for model, sizes in SIZES.items()
         for millions in sizes
     }
-    plan |= {f"steps {c}": functools.partial(steps_on_two_ranks, *c.split()) for c in RANKED}
+    plan["steps default 20M"] = steps_on_two_ranks
     plan |= {f"ranks {count}": functools.partial(commands_on, count) for count in (1, 2, 4)}
     stored.measure("scale", plan | {"commands": whole_commands})

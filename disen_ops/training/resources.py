@@ -14,7 +14,7 @@ from disen_ops.models import Config, Model
 from disen_ops.scoring.neighbours import neighbour_count
 from disen_ops.scoring.regression import suits
 
-_BASE_BYTES, _EDGE_BYTES, _EVENT_BYTES = 380e6, 48, 50
+_BASE_BYTES, _EDGE_BYTES, _EVENT_BYTES = 380e6, 48, 85
 _USABLE = 0.75  # of a GPU: a captured step has the allocator reserve a third more than it uses
 _SAMPLING_SECONDS = 0.02
 _KEPT_SHARE, _MOST_KEPT_BYTES = 0.5, 250e6  # freed blocks that the allocator still has
