@@ -164,13 +164,13 @@ def scale(found):
 
 
 def ranked_steps(cases):
-    header = ["Preset", "Data", "One thread", "Two threads", "Two ranks", "Gain", "Overlapped"]
+    header = ["Preset", "Data", "One thread", "Two threads", "Two ranks", "Gain", "No overlap"]
     rows = (
         [
             *case,
             *(number(step[way]) for way in ("one", "threads", "ranks")),
             f"{step['one'] / step['ranks']:.2f}x",
-            number(step["overlap"]),
+            number(step["waiting"]),
             number(step["bytes"] / 1e6),
         ]
         for case, step in cases

@@ -43,26 +43,20 @@ def stepper(model, preset, source, team):
 
 
 def bytes_summed(step):
-    with mock.patch.object(ranks, "add_up", wraps=ranks.add_up) as add_up:
+    with mock.patch.object(ranks, "start_adding", wraps=ranks.start_adding) as start:
         step(0)
-    return sum(tensor.nbytes for call in add_up.call_args_list for tensor in call.args[0])
+    return sum(tensor.nbytes for call in start.call_args_list for tensor in call.args[0])
 
 
-def with_all_sums_overlapped(step, turn, spare):
-    """The most that overlap could gain: as many bytes are summed, but nothing waits for them."""
-    add_up, started = ranks.add_up, []
+def without_overlap(step, turn):
+    start_adding = ranks.start_adding
 
-    def start_sums(tensors, *how):
-        if (count := sum(tensor.numel() for tensor in tensors)) < 2**18:
-            return add_up(tensors, *how)
-        return started.append(dist.all_reduce(spare[:count], async_op=True))
+    def add_at_once(*arguments):
+        start_adding(*arguments)()
+        return lambda: None
 
-    start = time.perf_counter()
-    with mock.patch.object(ranks, "add_up", start_sums):
-        step(turn)
-    for each in started:
-        each.wait()
-    return time.perf_counter() - start
+    with mock.patch.object(ranks, "start_adding", add_at_once):
+        return step(turn)
 
 
 @host.keeping_freed_memory()
@@ -71,7 +65,7 @@ def race(*case):
     part = stepper(*case, team)
     whole = stepper(*case, ALONE) if team.rank == 0 else lambda turn: 0
     summed, own_cores = bytes_summed(part), os.sched_getaffinity(0)
-    spare, times = torch.zeros(summed // 4), {"one": [], "threads": [], "ranks": [], "overlap": []}
+    times = {"one": [], "threads": [], "ranks": [], "waiting": []}
     for turn in range(WARM_UP + ROUNDS):
         os.sched_setaffinity(0, ALL_CORES)  # a process alone is not held to a rank's core
         for way, threads in (("threads", team.size), ("one", 1)):
@@ -79,8 +73,9 @@ def race(*case):
             times[way].append(whole(turn))
         os.sched_setaffinity(0, own_cores)
         dist.barrier()
+        part(turn)  # so that neither way is the first after a pause
         times["ranks"].append(part(turn))
-        times["overlap"].append(with_all_sums_overlapped(part, turn, spare))
+        times["waiting"].append(without_overlap(part, turn))
     return {way: statistics.median(each[WARM_UP:]) for way, each in times.items()} | {
         "bytes": summed
     }

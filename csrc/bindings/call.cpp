@@ -176,10 +176,16 @@ Tensor Call::wrap(const void* memory, const Shape& sizes, const Shape& strides,
 }
 
 // disen_ops/ops/masked_encoder.py defines that op, so the library knows nothing of the network.
-void Call::sum_over_ranks(float* values, int64_t count) {
+void Call::start_sum(float* values, int64_t count) {
   StableIValue stack[] = {
       torch::stable::detail::from(wrap(values, {count}, {1}, ScalarType::Float))};
-  TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("disen_ranks::sum_", "", stack, TORCH_ABI_VERSION));
+  TORCH_ERROR_CODE_CHECK(
+      torch_call_dispatcher("disen_ranks::start_sum_", "", stack, TORCH_ABI_VERSION));
+}
+
+void Call::await_sums() {
+  TORCH_ERROR_CODE_CHECK(
+      torch_call_dispatcher("disen_ranks::await_sums", "", nullptr, TORCH_ABI_VERSION));
 }
 
 // The out= form, which autocast leaves in float32.

@@ -82,7 +82,8 @@ class Call final : public Context {
   void* allocate(int64_t bytes) override;
   int threads() const override;
   void parallel(int workers, void (*body)(const void*, int), const void* closure) override;
-  void sum_over_ranks(float* values, int64_t count) override;
+  void start_sum(float* values, int64_t count) override;
+  void await_sums() override;
   void* stream() const override;
   void square_product(const float* a, const float* b, float* out, int64_t batch,
                       int64_t size) override;

@@ -20,8 +20,10 @@ class Context {
   virtual int threads() const = 0;
   // Calls body(closure, worker) once for each worker in [0, workers). The body must not throw.
   virtual void parallel(int workers, void (*body)(const void*, int), const void* closure) = 0;
-  // Replaces some values by their sums over the ranks of a job, all of which must call it.
-  virtual void sum_over_ranks(float* values, int64_t count) = 0;
+  // Starts to replace some values by their sums over the ranks of a job, all of which must call it.
+  // They must be left alone until await_sums.
+  virtual void start_sum(float* values, int64_t count) = 0;
+  virtual void await_sums() = 0;
 
   // The rest serves the CUDA kernels, and is queued on the stream with no wait.
   virtual void* stream() const = 0;

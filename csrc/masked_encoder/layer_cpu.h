@@ -54,10 +54,24 @@ struct MaskKeys {
   const float* const rows;
 };
 
-// On a share, adds the other ranks' parts to the items' rows of a table.
+// On a share, adds the other ranks' parts to the items' rows of a table. The sum travels while
+// meanwhile() works, which must not touch those rows.
+template <class Work>
+void sum_items(Context& context, const EncoderModel& model, float* table, int64_t width,
+               const Work& meanwhile) {
+  if (!model.is_share) return meanwhile();
+  context.start_sum(table + model.sizes[0] * width, model.sizes[1] * width);
+  try {
+    meanwhile();
+  } catch (...) {  // the table is about to be freed
+    context.await_sums();
+    throw;
+  }
+  context.await_sums();
+}
+
 inline void sum_items(Context& context, const EncoderModel& model, float* table, int64_t width) {
-  if (model.is_share)
-    context.sum_over_ranks(table + model.sizes[0] * width, model.sizes[1] * width);
+  sum_items(context, model, table, width, [] {});
 }
 
 // Calls sum(finish), which fills `out` with sums over each row's edges and has finish(first, last,

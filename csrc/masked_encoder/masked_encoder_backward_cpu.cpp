@@ -49,15 +49,20 @@ class Gradients {
       spread(layer, g, summed ? summed : g, own + kMasked * view_, (Both*)grad_keys, out);
       join_directions(layer, (Both*)grad_keys);
       pull_keys(layer, kLocal, g, own, grad_keys);
-      sum_items(context_, model_, grad_keys, width_);
+      // A share has a table to spare, so it forms r's gradient while z's is summed.
+      float* grad_r = summed ? summed : grad_keys;
+      auto pull_intents = [&] {
+        if (prototypes) pull_keys(layer, kIntent, g, own + view_, grad_r);
+      };
+      if (summed) sum_items(context_, model_, grad_keys, width_, pull_intents);
       gathered_.hold(grad_keys, width_);
       multiply(tasks_, gathered_.product(graph_, args_.transposed_weight, out, true));
-      if (prototypes) pull_keys(layer, kIntent, g, own + view_, grad_keys);
+      if (!summed) pull_intents();
       for (int side = 0; side < 2 && prototypes; ++side) {
         const int64_t start = side * model_.sizes[0] * width_;
         add_attention_gradient(
             context_, {model_.sizes[side], width_, model_.intents, layer.e[side],
-                       model_.prototypes[side], nullptr, grad_keys + start, out + start, partial});
+                       model_.prototypes[side], nullptr, grad_r + start, out + start, partial});
         add_row(args_.grad_prototypes + side * prototypes, partial, 1, prototypes);
       }
       g = out;

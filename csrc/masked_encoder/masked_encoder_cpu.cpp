@@ -44,10 +44,12 @@ class Encoder {
     for (int64_t index = 0; index <= last; ++index) {
       const Layer layer(model_, args_.state, index);
       inputs_.hold(layer.e[0], model_.sizes[0], layer.e[1], width_);
-      form_keys(layer);
-      for (int kind = 0; kind < 2; ++kind) {
-        if (model_.masks[kind]) form_own_masks(layer, kind);
-      }
+      multiply(tasks_, inputs_.product(graph_, args_.weight, layer.keys[kLocal]));
+      sum_items(context_, model_, layer.keys[kLocal], width_, [&] {
+        attend(layer);
+        if (model_.masks[kIntent]) form_own_masks(layer, kIntent);
+      });
+      if (model_.masks[kLocal]) form_own_masks(layer, kLocal);
       complete_masks(layer);
       add_up(layer, index, index == last ? args_.total : args_.state.inner + index * table);
       write_views(layer, args_.views + index * kViews * model_.rows.count * width_);
@@ -55,15 +57,12 @@ class Encoder {
   }
 
  private:
-  void form_keys(const Layer<float>& layer) {
+  void attend(const Layer<float>& layer) {
     for (int side = 0; side < 2 && model_.intents; ++side) {
       float* r = layer.keys[kIntent] + side * model_.sizes[0] * width_;
       DISEN_BACKEND::run(context_, IntentAttentionArgs{model_.sizes[side], width_, model_.intents,
                                                        layer.e[side], model_.prototypes[side], r});
     }
-    float* z = layer.keys[kLocal];
-    multiply(tasks_, inputs_.product(graph_, args_.weight, z));
-    sum_items(context_, model_, z, width_);
   }
 
   void form_own_masks(const Layer<float>& layer, int kind) {

@@ -2,7 +2,7 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -31,14 +31,23 @@ def on_wire(tensor: Tensor) -> Tensor:
     return tensor.cuda() if dist.get_backend() == "nccl" else tensor
 
 
+def start_adding(tensors: Sequence[Tensor], how: str = "SUM") -> Callable[[], None]:
+    """`add_up` in the background. The tensors hold the result once the function given returns."""
+    sent, reduction = list(map(on_wire, tensors)), getattr(dist.ReduceOp, how)
+    works = [dist.all_reduce(tensor, reduction, async_op=True) for tensor in sent]
+
+    def wait() -> None:
+        for work, tensor, summed in zip(works, tensors, sent, strict=True):
+            work.wait()
+            if tensor is not summed:
+                tensor.copy_(summed)
+
+    return wait
+
+
 def add_up(tensors: Sequence[Tensor], how: str = "SUM") -> None:
     """Replaces each contiguous tensor by its sum over the ranks; or by its "MAX" or "MIN"."""
-    sent, reduction = list(map(on_wire, tensors)), getattr(dist.ReduceOp, how)
-    for work in [dist.all_reduce(tensor, reduction, async_op=True) for tensor in sent]:
-        work.wait()
-    for tensor, summed in zip(tensors, sent, strict=True):
-        if tensor is not summed:
-            tensor.copy_(summed)
+    start_adding(tensors, how)()
 
 
 def total(part: Tensor, first: int = 0) -> Tensor:

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -120,20 +120,36 @@ def _asked_anywhere(share: Graph, rows: Tensor) -> Tensor:
 
 
 _failures: list[BaseException] = []
+_waits: list[Callable[[], None]] = []
 
 
-def _sum_for_kernel(values: Tensor) -> None:
+def _for_kernel(step: Callable[..., None]) -> Callable[..., None]:
     """An error would lose its type on its way through the kernel, so it waits for its end."""
-    try:
-        if not _failures:
-            ranks.add_up([values])
-    except BaseException as error:
-        _failures.append(error)
+
+    def guarded(*inputs: Tensor) -> None:
+        try:
+            step(*inputs)
+        except BaseException as error:
+            _failures.append(error)
+
+    return guarded
+
+
+def _start_sum(values: Tensor) -> None:
+    if not _failures:
+        _waits.append(ranks.start_adding([values]))
+
+
+def _await_sums() -> None:
+    while _waits:
+        _waits.pop()()
 
 
 _library = torch.library.Library("disen_ranks", "DEF")
-_library.define("sum_(Tensor(a!) values) -> ()")
-_library.impl("sum_", _sum_for_kernel, "CompositeExplicitAutograd")
+_library.define("start_sum_(Tensor(a!) values) -> ()")
+_library.impl("start_sum_", _for_kernel(_start_sum), "CompositeExplicitAutograd")
+_library.define("await_sums() -> ()")
+_library.impl("await_sums", _for_kernel(_await_sums), "CompositeExplicitAutograd")
 
 
 def _run(kernel: registry.Function, *inputs: Any) -> Any:
