@@ -31,11 +31,12 @@ int64_t vector_width(Call& call, const Tensor& table) {
 
 // These are the sparse product's three kernels, in other roles.
 // Only the backward pass reads the transpose, or needs a row's columns in order.
-Tensor edge_dot(Tensor a, Tensor b, Tensor offsets, Tensor cols, Optional t_offsets, Optional,
-                Optional) {
+Tensor edge_dot(Tensor a, Tensor b, Tensor offsets, Tensor cols, Optional t_offsets,
+                Optional t_cols, Optional t_order) {
   Call call("edge_dot", a);
-  const int64_t columns = t_offsets ? t_offsets->numel() - 1 : call.shape(b, "b", 2)[0];
-  const Pattern graph{call.csr(offsets, cols, columns)};
+  const Pattern graph = t_offsets && t_cols && t_order
+                            ? call.pattern(offsets, cols, *t_offsets, *t_cols, *t_order)
+                            : Pattern{call.csr(offsets, cols, call.shape(b, "b", 2)[0])};
   const Intents intents(call, a, "a", 2);
   const int64_t rows = graph.forward.rows, width = vector_width(call, a);
   const Tensor out = call.empty(intents.of(graph.forward.edges));
