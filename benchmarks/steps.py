@@ -108,7 +108,9 @@ def dccf_step(device="cpu", graph="lightgcn_gowalla", paper_style=True, **change
 
 def default_step(device="cpu", graph="lightgcn_gowalla"):
     setup = Setup(DCCF, graphs.split(graph), DCCFConfig.preset(precision="bf16"), device)
-    return setup.race(f"Default DCCF step, {graph}")
+    workload = setup.race(f"Default DCCF step, {graph}")
+    workload.flops = None  # its gathers set the speed, and not its products
+    return workload
 
 
 def disco_step(device="cpu", **changes):
