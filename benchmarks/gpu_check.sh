@@ -6,7 +6,8 @@
 #
 # Needs the package's dependencies, setuptools, ninja, nvcc, pytest and hypothesis, and installs
 # nothing. Without pandas it leaves out whole runs. It ends within BUDGET seconds, 480
-# by default: each stage has a time limit, and the races take what is left.
+# by default: after the build, the checks and the whole runs may each take a share of
+# what is left, and the races take the rest.
 set -u
 mkdir -p "${1:?usage: gpu_check.sh FOLDER}"
 out=$(cd "$1" && pwd)
@@ -42,24 +43,26 @@ if [ "$device" = cuda ]; then
 else
   wanted="emulated and not planted"
 fi
-stage build 180 python setup.py build_ext --inplace || exit 1
+is_built="from disen_ops import native; assert '$device' in native.device_types"
+python -c "$is_built" 2>/dev/null || stage build 180 python setup.py build_ext --inplace || exit 1
 # The checks share the GPU, and the timings then have it alone.
-stage fit 90 python -m benchmarks.gpu_fit "$out/fit.json" --device "$device" &
-DISEN_OPS_EXAMPLES=8 OMP_NUM_THREADS=1 stage parity 120 "${tests[@]}" -k "$wanted" &
+checks=$(($(left) * 3 / 10))
+stage fit $checks python -m benchmarks.gpu_fit "$out/fit.json" --device "$device" &
+DISEN_OPS_EXAMPLES=8 OMP_NUM_THREADS=1 stage parity $checks "${tests[@]}" -k "$wanted" &
 if [ "$device" = cuda ]; then
   sanitizer=$(PATH=$PATH:${CUDA_HOME:-/usr/local/cuda}/bin command -v compute-sanitizer || echo compute-sanitizer)
   for tool in memcheck racecheck; do
     # Torch's allocator would hide an overrun inside its large blocks.
-    DISEN_OPS_BACKEND=native PYTORCH_NO_CUDA_MEMORY_CACHING=1 stage $tool 90 "$sanitizer" \
+    DISEN_OPS_BACKEND=native PYTORCH_NO_CUDA_MEMORY_CACHING=1 stage $tool $checks "$sanitizer" \
       --tool $tool --error-exitcode 1 --kernel-name kns=disen python -c \
       'from disen_ops.backends.selfcheck import relative_errors as e; assert max(e("cuda").values()) < 1e-4' &
   done
 fi
 wait
 if [ "$device" = cuda ] && python -c "import pandas" 2>/dev/null; then
-  DISEN_OPS_DATA=$data stage whole 120 python -m benchmarks.gpu_whole "$out/whole.json"
+  DISEN_OPS_DATA=$data stage whole $(($(left) * 2 / 5)) python -m benchmarks.gpu_whole "$out/whole.json"
 fi
 # The races are of the kernels, whatever the first-use check made of them.
 DISEN_OPS_BACKEND=native stage times "$(left)" python -m benchmarks.gpu_times "$out/times.json" \
-  --device "$device" --seconds $(($(left) - 40))
+  --device "$device" --seconds $(($(left) * 4 / 5))
 ! grep -qv '"status": 0,' "$out/summary.jsonl"

@@ -1,6 +1,7 @@
 """Times whole default trainings, saving after each: `python -m benchmarks.gpu_whole`."""
 
 import argparse
+import json
 import os
 import tempfile
 from pathlib import Path
@@ -34,12 +35,16 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         os.environ["XDG_CACHE_HOME"] = name  # so that the first run has to check the kernels
-        found['python -c "import torch"'] = commands.python("-c", "import torch", repeats=3)
+        found['python -c "import torch"'] = commands.python("-c", "import torch")
         plan = {"Gowalla, with the first-use check": gowalla, "Gowalla": gowalla}
         plan["20 million rows with times"] = large_log
         for number, (case, source) in enumerate(plan.items()):
-            settings = f"--device={options.device}", f"--out={folder}/run{number}"
+            run = folder / f"run{number}"
+            settings = f"--device={options.device}", f"--out={run}"
             found[case] = commands.disen_ops("train", "dccf", source(folder), *settings)
+            metrics = json.loads((run / "metrics.json").read_text())
+            found[case]["model_recall"] = metrics["test"]["recall@20"]
+            found[case]["blend_recall"] = metrics["blend"]["test"]["recall@20"]
             stored.write(options.out, found)
             print(case, found[case], flush=True)
 
