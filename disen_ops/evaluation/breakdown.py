@@ -15,38 +15,45 @@ from disen_ops.scoring.scorer import Scorer
 _GROUPS = 4
 
 
-def by_user(judge: Judge, scorer: Scorer, part: str) -> dict[str, list[Any]]:
-    """Columns with a row for each judged user: its id, its weight in the mean, and each metric.
+class Breakdown:
+    """A scorer's results on one part, from a single ranking."""
 
-    Across domains every held-out item is a case of its own, so a user weighs as many as it has.
-    """
-    ranking = judge.ranking(part)
-    users, owner, cases = ranking.users.cpu().unique(return_inverse=True, return_counts=True)
-    metrics = {
-        name: (owner.bincount(values.cpu()) / cases).tolist()
-        for name, values in ranking(scorer).items()
-    }
-    ids = judge.problem.split.user_ids
-    return {"user": [ids[user] for user in users.tolist()], "weight": cases.tolist(), **metrics}
+    def __init__(self, judge: Judge, scorer: Scorer, part: str) -> None:
+        ranking, self.held_out = judge.ranking(part), judge.held_out(part)
+        self.judge, self.users = judge, ranking.users.cpu()
+        if isinstance(ranking, AllItemRanking):
+            lists = ranking.ranked(scorer)
+            metrics = ranking.metrics(ranking.hits(lists))
+            owner = torch.repeat_interleave(self.held_out.degrees()[self.users])
+            heads = lists[:, : judge.cutoffs[0]].int().cpu()
+            is_found = (heads[owner] == self.held_out.cols[:, None]).any(dim=1)
+        else:
+            metrics = ranking(scorer)
+            is_found = metrics[judge.headline]
+        self.metrics = {name: values.cpu() for name, values in metrics.items()}
+        """Each metric, for each of `users`."""
+        self._is_found = is_found.double().cpu()  # for each held-out item
 
+    def by_user(self) -> dict[str, list[Any]]:
+        """Columns with a row for each judged user: its id, its weight in the mean, and each metric.
 
-def by_degree(judge: Judge, scorer: Scorer, part: str) -> dict[str, dict[str, float]]:
-    """The headline metric by the degree of "users", and the share found by that of "items"."""
-    ranking, held_out = judge.ranking(part), judge.held_out(part)
-    users = ranking.users.cpu()
-    if isinstance(ranking, AllItemRanking):
-        owner = torch.repeat_interleave(held_out.degrees()[users])
-        lists = ranking.ranked(scorer)[:, : judge.cutoffs[0]].int().cpu()
-        is_found = (lists[owner] == held_out.cols[:, None]).any(dim=1).double()
-        figures = owner.bincount(is_found) / owner.bincount()
-    else:
-        figures = is_found = ranking(scorer)[judge.headline].cpu()
-    activity = judge.problem.source.train.degrees()
-    popularity = judge.problem.domain.train.T.degrees()
-    return {
-        "users": _by_quartile(activity[users], figures),
-        "items": _by_quartile(popularity[held_out.cols], is_found),
-    }
+        Across domains every held-out item is a case of its own, so a user weighs as many as it has.
+        """
+        users, owner, cases = self.users.unique(return_inverse=True, return_counts=True)
+        means = {
+            name: (owner.bincount(each) / cases).tolist() for name, each in self.metrics.items()
+        }
+        ids = self.judge.problem.split.user_ids
+        return {"user": [ids[user] for user in users.tolist()], "weight": cases.tolist(), **means}
+
+    def by_degree(self) -> dict[str, dict[str, float]]:
+        """The headline metric by the degree of "users", and the share found by that of "items"."""
+        activity = self.judge.problem.source.train.degrees()
+        popularity = self.judge.problem.domain.train.T.degrees()
+        return {
+            "users": _by_quartile(activity[self.users], self.metrics[self.judge.headline]),
+            "items": _by_quartile(popularity[self.held_out.cols], self._is_found),
+        }
 
 
 def _by_quartile(degrees: Tensor, values: Tensor) -> dict[str, float]:

@@ -12,7 +12,7 @@ from disen_ops.evaluation.statistics import FEWEST_USERS
 
 Trial = dict[str, Any]
 """What was measured of one variant with one seed: its `cost`, its figures under `domains`, and the
-columns of `breakdown.by_user` for each domain under `by_user`."""
+columns of `Breakdown.by_user` for each domain under `by_user`."""
 
 
 def summarised(trials: Sequence[Trial], first: Sequence[Trial]) -> dict[str, Any]:

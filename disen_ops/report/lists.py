@@ -11,6 +11,7 @@ from disen_ops.serving.recommender import Recommender
 from disen_ops.serving.results import Reason
 
 _LIST, _MOST_USERS = 10, 20_000
+_MOST_PAIRS, _FEWEST_USERS = 2**31, 2_000  # a large catalogue is ranked for fewer users
 _SAMPLES, _SHOWN, _HISTORY, _REASONS = 6, 5, 6, 2
 _LEAST_SHARE = 0.01  # a smaller reason is none worth telling
 _SHELVES, _NAMING_ITEMS = 3, 2
@@ -23,7 +24,8 @@ def _users(run: Recommender, side: int) -> list[int]:
     is_cold = has_history & (problem.split.train.degrees() == 0)
     users = (is_cold if is_cold.any() else has_history).nonzero()[:, 0]
     order = torch.randperm(len(users), generator=torch.Generator().manual_seed(0))
-    return users[order[:_MOST_USERS]].tolist()
+    most = min(max(_MOST_PAIRS // len(problem.split.item_ids), _FEWEST_USERS), _MOST_USERS)
+    return users[order[:most]].tolist()
 
 
 def coverage(run: Recommender, side: int) -> Iterator[str]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from disen_ops.data.problem import caveat_of
-from disen_ops.evaluation.breakdown import by_degree
+from disen_ops.evaluation.breakdown import Breakdown
 from disen_ops.evaluation.comparison import section_of, tabulated, with_repeats
 from disen_ops.evaluation.statistics import FEWEST_USERS, intervals
 from disen_ops.report import charts
@@ -48,11 +48,11 @@ class Quality:
         self.serves, self.criterion = self.scorers.chosen["serves"], self.judge.headline
         self.part, self.figures = tabulated("model", run.metrics)[side] if run.metrics else ("", {})
         if self.part:
-            self.ranking = self.judge.ranking(self.part)
-            self.rows = {
-                n: self.ranking(self.scorers[n])[self.criterion].cpu() for n in self.figures
+            self.results = {
+                n: Breakdown(self.judge, self.scorers[n], self.part) for n in self.figures
             }
-            self.users = self.ranking.users.cpu()
+            self.rows = {name: each.metrics[self.criterion] for name, each in self.results.items()}
+            self.users = self.results["model"].users
 
     def verdict(self) -> Iterator[str]:
         name, about = _SCORERS[self.serves]
@@ -137,7 +137,7 @@ class Quality:
         if not self.part:
             return
         names = [n for n in dict.fromkeys([self.serves, "model", "popularity"]) if n in self.rows]
-        found = {plain_name(n): by_degree(self.judge, self.scorers[n], self.part) for n in names}
+        found = {plain_name(n): self.results[n].by_degree() for n in names}
         yield tag("h3", "For whom it works")
         yield row_of(
             charts.bars(

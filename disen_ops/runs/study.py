@@ -109,9 +109,9 @@ def _figures(run: Run, part: str) -> dict[str, Any]:
     domains, users = {}, {}
     for scorers, judge in zip(run.measured, run.judges, strict=True):
         name = scorers.problem.name
-        users[name] = breakdown.by_user(judge, scorers["model"], part)
+        results = breakdown.Breakdown(judge, scorers["model"], part)
+        users[name], groups = results.by_user(), results.by_degree()
         stored = run.metrics[part][name] if run.problems[1:] else run.metrics[part]
-        groups = breakdown.by_degree(judge, scorers["model"], part)
         domains[name] = {
             "metrics": {metric: stored[metric] for metric in stored if metric in users[name]},
             "by_user_degree": groups["users"],

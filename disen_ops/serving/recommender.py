@@ -13,7 +13,7 @@ from torch import Tensor
 
 from disen_ops.common.errors import Notice, Option, RunError
 from disen_ops.data.ids import spelled
-from disen_ops.evaluation.breakdown import by_user
+from disen_ops.evaluation.breakdown import Breakdown
 from disen_ops.evaluation.comparison import judge_for, section_of, tabulated, with_repeats
 from disen_ops.evaluation.protocols import by_domain, held_out_parts
 from disen_ops.models import Model
@@ -103,7 +103,7 @@ class Recommender(Run):
         if part not in held_out_parts([each.problem for each in self.measured]):
             raise ValueError(f"this run has no held-out part called {part!r}, or has learned it")
         scorer = self.measured[side][self.catalogues[side].pick(using)]
-        return by_user(self.judges[side], scorer, part)
+        return Breakdown(self.judges[side], scorer, part).by_user()
 
     def _filter(
         self, items: Ids | None, exclude: Ids | None
