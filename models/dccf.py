@@ -1,6 +1,7 @@
 """DCCF: Disentangled Contrastive Collaborative Filtering (Ren et al., SIGIR 2023)."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, ClassVar, Literal, Self
 
 import torch
@@ -102,6 +103,7 @@ class DCCF(Model, contained=True):
     config_class = DCCFConfig
     config: DCCFConfig
     node_tables = "user_embedding.weight", "item_embedding.weight"
+    _kept_nodes: Tensor | None = None
 
     def __init__(self, interactions: Graph, config: DCCFConfig | None = None) -> None:
         super().__init__(config := config or DCCFConfig())
@@ -183,7 +185,16 @@ class DCCF(Model, contained=True):
 
     def embeddings(self) -> Embeddings:
         """Users and items, whose inner products are the scores."""
-        return self.objective.embeddings(self.final()[0])
+        nodes = self.final()[0] if self._kept_nodes is None else self._kept_nodes
+        return self.objective.embeddings(nodes)
+
+    def calibrate(self, score: Callable[[], float]) -> None:
+        """That changes only the objective, so the encoder runs once."""
+        self._kept_nodes = self.final()[0] if self.objective.reads_every_row else None
+        try:
+            super().calibrate(score)
+        finally:
+            self._kept_nodes = None
 
     def loss(
         self, users: Tensor, positives: Tensor, negatives: Tensor | None = None

@@ -222,11 +222,11 @@ class Domain(nn.Module):
         return (z * (self.config.intents * self.log_prior(z).exp())[:, :, None]).flatten(1)
 
     def tables(self, users: Tensor, items: Tensor, visitors: Tensor) -> Embeddings:
-        """From the intents of its users, its items and the other domain's users."""
+        """From the vectors of its users, its items and the other domain's users."""
         return Embeddings(
-            self.objective.scoring_users(self.preference(users)),
-            self.decoded_objective.scoring_items(items.flatten(1)),
-            self.decoded_objective.scoring_users(self.preference(self.decoder(visitors))),
+            self.objective.scoring_users(users),
+            self.decoded_objective.scoring_items(items),
+            self.decoded_objective.scoring_users(visitors),
         )
 
 
@@ -260,7 +260,7 @@ class DisCo(Model, contained=True):
             Domain(graph, ids.to(graph.device), config)
             for graph, ids in zip((interactions_a, interactions_b), overlap.T, strict=True)
         )
-        self._kept_intents: list[tuple[Tensor, ...]] = []
+        self._kept_vectors: list[tuple[Tensor, ...]] = []
         self.to(interactions_a.device)
 
     @property
@@ -347,13 +347,13 @@ class DisCo(Model, contained=True):
                 average.lerp_(online, 1 - self.config.momentum)
 
     def calibrate(self, score: Callable[[], float]) -> None:
-        """That changes no intent, so they are computed once."""
-        self._kept_intents = [domain.all_intents() for domain in self.domains]
+        """That changes only the objectives, so the encoders and decoders run once."""
+        self._kept_vectors = self._vectors()
         try:
             for domain in self.domains:
                 domain.decoded_objective.calibrate(score)
         finally:
-            self._kept_intents = []
+            self._kept_vectors = []
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         (group,), tables = super().parameter_groups(), [d.embedding for d in self.domains]
@@ -392,9 +392,18 @@ class DisCo(Model, contained=True):
 
     def embeddings(self) -> list[Embeddings]:
         """Each domain's tables, without dropout. Inner products with `items` are the scores."""
-        intents = self._kept_intents or [domain.all_intents() for domain in self.domains]
-        (users_a, items_a), (users_b, items_b) = intents
-        return [self.a.tables(users_a, items_a, users_b), self.b.tables(users_b, items_b, users_a)]
+        vectors = self._kept_vectors or self._vectors()
+        return [domain.tables(*each) for domain, each in zip(self.domains, vectors, strict=True)]
+
+    def _vectors(self) -> list[tuple[Tensor, ...]]:
+        """For each domain: its users, its items, and the other domain's users decoded into it."""
+        intents = [domain.all_intents() for domain in self.domains]
+        found: list[tuple[Tensor, ...]] = []
+        for side, domain in enumerate(self.domains):
+            users, items = intents[side]
+            visitors = domain.decoder(intents[1 - side][0])
+            found.append((domain.preference(users), items.flatten(1), domain.preference(visitors)))
+        return found
 
 
 @full_precision(loss=True)

@@ -20,6 +20,18 @@ from disen_ops.training.resources import job_bytes
 DATA = planted_split("film", tastes(600, 6, 0), 300, 9_000, 6)
 
 
+@torch.no_grad()
+def test_dccf_calibrates_on_its_present_tables_and_keeps_none():
+    model = DCCF(DATA.train, DCCFConfig.preset(dim=8)).eval()
+    before = model.embeddings()
+    model.calibrate(lambda: model.embeddings().users[0, -1].item())  # more is always better
+    after = model.embeddings()
+    assert after.users[0, -1] > before.users[0, -1]
+    assert torch.equal(after.items, before.items)
+    model.item_embedding.weight += 1
+    assert not torch.equal(model.embeddings().items, before.items)
+
+
 @pytest.mark.parametrize("model", ["dccf", "lightgcn"])
 def test_defaults_learn_and_choose_on_validation_alone(model):
     other = dataclasses.replace(DATA, test=Graph.from_edges([0], [0], DATA.test.shape))
