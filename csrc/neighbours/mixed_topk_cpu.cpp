@@ -203,11 +203,14 @@ class Ranker {
               DISEN_LAMBDA { store(out + user * kStretch + at, sum + load(bias + at)); });
     }
     rounding_.ceiling(rounded_->roundings[item / kPackedItems], lift, step);
+    const float* next = rounded_->packed + (item + kPackedItems) * rounded_->depth;
     wide_product<DotWithItems, DotWithItems::kVectors>(
         users, kPackedItems, ceil_div(args_.width, DotWithItems::kPacked),
         {rounded_queries_, rounded_->depth, 1},
         {rounded_->packed + item * rounded_->depth, kPackedItems},
         [&](int64_t user, int64_t at, Vec sum) DISEN_LAMBDA {
+          // A large catalogue comes from main memory, so each sum asks for a line of the next pack.
+          __builtin_prefetch(next + (user * kPackedItems + at) / kLanes * 16, 0, 2);
           const Vec most = __builtin_convertvector((Ints)sum, Vec) + lift[user];
           store(out + user * kStretch + at, most * step[user] + load(bias + at));
         });
