@@ -5,7 +5,7 @@ import datetime
 import functools
 import math
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ HALF_LIVES = 1 / 16, 1 / 4, 1.0, 4.0, math.inf
 """Those at which events are counted, in windows."""
 
 _MEMORY, _FLOOR = 4.0, 0.01  # the half-life of a history, and what is left of it for ever
+_COLUMNS = "users", "items", "times", "weights", "parts"
 _DATES = 6e8, 4e9  # the seconds from 1989 to 2096
 
 
@@ -97,6 +98,13 @@ class Timeline:
     def lengths(self) -> Tensor:
         """How many events each user has."""
         return self.users.bincount(minlength=self.shape[0])
+
+    def of_users(self, users: Tensor) -> Self:
+        """The events of the users where a mask is true, on the same clock."""
+        rows = users.index_select(0, self.users).nonzero()[:, 0]
+        columns = {name: getattr(self, name) for name in _COLUMNS}
+        kept: Any = {name: each[rows] for name, each in columns.items() if each is not None}
+        return dataclasses.replace(self, **kept)
 
     def divided(self, parts: Tensor, *, is_by_date: bool = True) -> Self:
         """The same events in other parts."""

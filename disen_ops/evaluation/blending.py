@@ -51,7 +51,8 @@ def choose_blend(judge: Judge, scorers: Scorers) -> None:
     if isinstance(scorers, TimedScorers):
         # Few users cross over in one window, so those known in both domains are used too.
         judge = Judge(dataclasses.replace(problem, warm=True), judge.seed)
-        _fit(judge, scorers, some_users(judge.held_out("valid"), _FITTED_USERS, judge.seed))
+        sample = some_users(judge.held_out("valid"), _FITTED_USERS, judge.seed)
+        _fit(judge, scorers.only_for(sample.degrees() > 0), sample)
     elif active_users(valid) >= FEWEST_USERS:
         _search(judge, scorers, some_users(valid, _searched_users(problem), judge.seed))
 

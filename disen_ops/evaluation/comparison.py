@@ -4,7 +4,7 @@ from typing import Any
 
 from disen_ops.data.split import active_users
 from disen_ops.evaluation.blending import choose_blend
-from disen_ops.evaluation.protocols import Judge, by_domain, judge_of
+from disen_ops.evaluation.protocols import ENOUGH_USERS, Judge, by_domain, held_out_parts, judge_of
 from disen_ops.evaluation.statistics import FEWEST_USERS
 from disen_ops.scoring.scorers import PERSONAL, Scorers
 from disen_ops.scoring.timed import USUAL_REPEAT_WEIGHTS, TimedScorers
@@ -18,7 +18,8 @@ _LUCK = 4.0
 
 def judge_for(scorers: Scorers, seed: int) -> Judge:
     """The judge of the reported figures: of the same sample of users each time, if of a sample."""
-    return judge_of(scorers.problem, seed, scorers.chosen.get("judged_users", 0))
+    samples = (scorers.chosen.get(name, 0) for name in ("judged_users", "judged_valid_users"))
+    return judge_of(scorers.problem, seed, *samples)
 
 
 def _scored(judge: Judge, scorers: Scorers, part: str, *, baselines: bool) -> Scored:
@@ -34,6 +35,8 @@ def validated(scorers: Scorers, seed: int, *, baselines: bool) -> Scored:
     whole = judge_of(problem, seed)
     if most := whole.sample_size():
         chosen["judged_users"] = most
+    if active_users(whole.held_out("valid")) > 2 * ENOUGH_USERS and held_out_parts([problem])[1:]:
+        chosen["judged_valid_users"] = ENOUGH_USERS  # the figures that count are the test's
     if baselines:
         choose_blend(whole, scorers)
     if not whole.held_out("valid").total_edges:

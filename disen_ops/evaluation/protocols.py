@@ -38,14 +38,18 @@ def _view(ranking: Ranking, scorer: Scorer) -> View:
 class Judge:
     """Within one domain: all items are ranked, and Recall@20 decides.
 
-    With `most_users`, it judges a seeded sample of that many.
+    With `most_users`, it judges a seeded sample of that many; with `most_valid_users`, it takes a
+    sample of those for validation.
     """
 
     cutoffs: Sequence[int] = (20, 40)
     headline = "recall@20"
 
-    def __init__(self, problem: Problem, seed: int, most_users: int = 0) -> None:
-        self.problem, self.seed, self.most_users = problem, seed, most_users
+    def __init__(
+        self, problem: Problem, seed: int, most_users: int = 0, most_valid_users: int = 0
+    ) -> None:
+        self.problem, self.seed = problem, seed
+        self.most_users, self.most_valid_users = most_users, most_valid_users
         self._held_out: dict[str, Graph] = {}
         self._rankings: dict[tuple[Any, ...], Ranking] = {}
         self._plain_rows: dict[str, Tensor] = {}  # by part, the held-out rows that have no twin
@@ -60,7 +64,11 @@ class Judge:
     def held_out(self, part: str) -> Graph:
         if part not in self._held_out:
             held_out = self.problem.judged(part)
-            self._held_out[part] = of_users(held_out, self._sample) if self.most_users else held_out
+            if self.most_users:
+                held_out = of_users(held_out, self._sample)
+            if part == "valid" and self.most_valid_users:
+                held_out = some_users(held_out, self.most_valid_users, self.seed)
+            self._held_out[part] = held_out
         return self._held_out[part]
 
     @functools.cached_property
@@ -149,8 +157,8 @@ class ColdJudge(Judge):
         return views
 
 
-def judge_of(problem: Problem, seed: int, most_users: int = 0) -> Judge:
-    return (ColdJudge if problem.is_cold else Judge)(problem, seed, most_users)
+def judge_of(problem: Problem, seed: int, most_users: int = 0, most_valid_users: int = 0) -> Judge:
+    return (ColdJudge if problem.is_cold else Judge)(problem, seed, most_users, most_valid_users)
 
 
 def held_out_parts(problems: Sequence[Problem]) -> list[str]:

@@ -75,6 +75,14 @@ def edge_sum(graph: Graph, values: Tensor) -> Tensor:
     return out.to(dtype)
 
 
+def entry_sums(matrix: Sparse) -> Tensor:
+    """`edge_sum` for the values of a plain matrix."""
+    values = matrix.values
+    backend = "native" if choice.choose("edge_sum", values.dtype, values) == "native" else "torch"
+    sums: Tensor = _sum(backend, values, matrix.offsets, matrix.cols)
+    return sums
+
+
 @kernels.register
 def edge_softmax(graph: Graph, scores: Tensor) -> Tensor:
     """The softmax over each row's edges, of [E] scores or of each column of [E, K].

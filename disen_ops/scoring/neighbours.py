@@ -9,7 +9,7 @@ from torch import Tensor
 from disen_ops.data.problem import Problem
 from disen_ops.graph import Graph
 from disen_ops.graph.sparse import Sparse
-from disen_ops.ops.edges import entry_dots
+from disen_ops.ops.edges import entry_dots, entry_sums
 from disen_ops.ops.sparse_topk import sparse_topk
 from disen_ops.scoring.products import product_of
 from disen_ops.scoring.walk import WalkConfig
@@ -151,11 +151,10 @@ class Focus:
     def __call__(self, sharpness: float, likeness: float) -> Sparse:
         """Weights to the power `sharpness`, times exp(likeness * cosine) over its row's mean."""
         if self._last is None or self._last[0] != (sharpness, likeness):
-            offsets, weight = self.neighbours.offsets, (likeness * self.cosines).exp_()
-            if len(weight):
-                means = torch.segment_reduce(weight, "mean", offsets=offsets)
-                weight /= means.repeat_interleave(offsets.diff(), output_size=len(weight))
-                weight *= (sharpness * self.logs).exp_()
+            lengths, weight = self.neighbours.offsets.diff(), (likeness * self.cosines).exp_()
+            means = entry_sums(dataclasses.replace(self.neighbours, weight=weight)) / lengths
+            weight /= means.repeat_interleave(lengths, output_size=len(weight))
+            weight *= (sharpness * self.logs).exp_()
             self._last = (sharpness, likeness), dataclasses.replace(self.neighbours, weight=weight)
         return self._last[1]
 

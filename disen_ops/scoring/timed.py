@@ -1,9 +1,10 @@
 """The scorers of a log with times, where recent events count for more. See docs/timed.md."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -46,11 +47,19 @@ class TimedScorers(Scorers):
     def _has_own_terms(self) -> bool:
         return self.problem.repeats and not self.problem.is_cold
 
-    @property
+    @functools.cached_property
     def timeline(self) -> Timeline:
         """Of the users' histories."""
         assert self.problem.source.timeline is not None
         return self.problem.source.timeline
+
+    def only_for(self, users: Tensor) -> Self:
+        """The same for the users where a mask is true, which spares counting everyone's repeats."""
+        if not self._has_own_terms:
+            return self
+        other = copy.copy(self)
+        other.timeline, other._built = self.timeline.of_users(users), {}
+        return other
 
     @property
     def histories(self) -> Graph:

@@ -107,6 +107,18 @@ def test_many_users_are_judged_by_one_sample(monkeypatch, tmp_path):
     assert disen_ops.load(tmp_path).evaluate(using="walk") == metrics["baselines"]["walk"]["test"]
 
 
+def test_validation_takes_a_sample_only_beside_a_test(run, monkeypatch, tmp_path):
+    monkeypatch.setattr("disen_ops.evaluation.comparison.ENOUGH_USERS", 40)
+    metrics = disen_ops.fit(FILMS, out=tmp_path, **QUICK).metrics
+    untested = disen_ops.fit(FILMS, test_share=0, **QUICK).metrics["selection"][0]
+    monkeypatch.undo()
+    sampled, whole = metrics["selection"][0], run.metrics["selection"][0]
+    assert sampled["valid_users"] == 40 < untested["valid_users"]
+    assert sampled["test_users"] == whole["test_users"]
+    again = disen_ops.load(tmp_path).evaluate("valid", using="walk")
+    assert again == metrics["baselines"]["walk"]["valid"]
+
+
 @pytest.mark.parametrize("using", ["model", "walk", "blend", "popularity"])
 def test_filters_keep_the_order_and_count_what_is_unknown(run, using):
     stock, gone = [*FILMS.item.unique()[:40], "typo"], [*FILMS.item.unique()[30:50], 7]

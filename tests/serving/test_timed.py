@@ -62,6 +62,15 @@ def test_where_time_does_not_help_the_fit_finds_that():
     assert blend > popular
 
 
+@pytest.mark.parametrize("name", ["blend", "buy_again"])
+def test_scorers_for_a_few_users_give_them_the_same_scores(run, name):
+    scorers = run.scorers[0].with_repeats()
+    is_chosen = torch.arange(len(run.learned.user_ids)) % 3 == 1
+    users, narrowed = is_chosen.nonzero()[:, 0], scorers.only_for(is_chosen)[name]
+    torch.testing.assert_close(narrowed.scores(users), scorers[name].scores(users))
+    assert len(narrowed.boosts.cols) < len(scorers[name].boosts.cols) / 2
+
+
 def test_the_fit_finds_planted_weights():
     torch.manual_seed(0)
     terms, planted = torch.randn(200, 50, 4), torch.tensor([1.0, -2.0, 0.0, 0.5])
