@@ -120,7 +120,7 @@ class TimedScorers(Scorers):
         totals.index_add_(0, domain.train.cols.long(), counts)
         return domain.team.sum(totals).to(self.problem.device)
 
-    @property
+    @functools.cached_property
     def item_terms(self) -> Tensor:
         """Two logarithms of each popularity. Together they can bend where sales are few."""
         return torch.cat([(self.popularity + 0.1).log(), self.popularity.log1p()], dim=1)
