@@ -7,7 +7,7 @@ from disen_ops.common.climbing import Candidates, Settings, climb
 from disen_ops.data.problem import Problem
 from disen_ops.data.split import active_users
 from disen_ops.data.timeline import HALF_LIVES
-from disen_ops.evaluation.fitting import CANDIDATES, fitted_weights
+from disen_ops.evaluation.fitting import CANDIDATES, fit_weights
 from disen_ops.evaluation.protocols import Judge, some_users
 from disen_ops.evaluation.rating import Rating, Shortlist
 from disen_ops.evaluation.statistics import FEWEST_USERS
@@ -72,7 +72,7 @@ def _fit(judge: Judge, scorers: TimedScorers, sample: Graph) -> None:
         chosen.update(sharpness=_TIMED_SHARPNESS, weights=USUAL_WEIGHTS)
     if active_users(sample) < FEWEST_USERS:
         return
-    chosen["weights"] = fitted_weights(scorers, judge.all_items(sample, "valid", [CANDIDATES]))
+    fit_weights(scorers, judge.all_items(sample, "valid", [CANDIDATES]))
     if scorers.problem.is_cold:  # the model and the walk have seen the warm users in this domain
         weights = chosen["weights"]
         chosen["weights"] = weights | {n: [_COLD_TRUST * weights[n][0]] for n in ("model", "walk")}

@@ -3,31 +3,55 @@
 import dataclasses
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from disen_ops.common.team import ALONE, Team
+from disen_ops.data.timeline import HALF_LIVES
 from disen_ops.evaluation.ranking import AllItemRanking, edge_places
 from disen_ops.scoring.mixture import walk_scores
 from disen_ops.scoring.scorer import user_batch
-from disen_ops.scoring.timed import TimedScorers, Weights
+from disen_ops.scoring.timed import TimedScorers, Weights, popularity_terms
 
 CANDIDATES = 400
-"""A user's best items under the usual weights, among which the softmax is taken."""
+"""A user's best items under the usual weights, among which the softmax is taken at first."""
+_LISTED, _MOST_ROUNDS, _FEW_OUTSIDERS = 40, 6, 0.02
+_DEAD_AGES = 2.0, 4.0, 8.0, 16.0, 32.0  # in windows
 _PULL = 0.1  # toward the usual weights, in users' worth
 _MOST_STEPS, _TOLERANCE = 20, 1e-5
 
 
-def fitted_weights(scorers: TimedScorers, ranking: AllItemRanking) -> Weights:
-    """For the users and held-out items of a ranking of `CANDIDATES`."""
+def fit_weights(scorers: TimedScorers, ranking: AllItemRanking) -> None:
+    """Chooses them for the users and held-out items of a ranking of `CANDIDATES`.
+
+    Weights that suit the candidates can favour items unlike any of them, such as those that nobody
+    has had of late. So the items that they list become candidates too, until few of them are new.
+    """
     usual: Weights = scorers.chosen["weights"]
-    candidates = ranking.ranked(scorers.build("blend"))
+    candidates, team = ranking.ranked(scorers.build("blend")), ranking.axis.team
+    for _ in range(_MOST_ROUNDS):
+        scorers.chosen["weights"] = _fitted_among(candidates, scorers, ranking, usual)
+        listed = ranking.best(scorers.build("blend"), _LISTED)[1]
+        is_outsider = (listed[:, :, None] != candidates[:, None]).all(dim=2) & (listed >= 0)
+        if team.count(is_outsider) <= _FEW_OUTSIDERS * team.count(listed >= 0):
+            break
+        candidates = torch.cat([candidates, listed.where(is_outsider, -1)], dim=1)
+
+
+def _fitted_among(
+    candidates: Tensor, scorers: TimedScorers, ranking: AllItemRanking, usual: Weights
+) -> Weights:
     hits = ranking.hits(candidates)
     is_useful = hits.any(dim=1)
     users, candidates, hits = ranking.users[is_useful], candidates[is_useful], hits[is_useful]
     if not (team := ranking.axis.team).sum(len(users)):
         return usual
-    targets = hits / ranking.held_out.degrees()[users, None]  # as recall counts them
+    # Where everything sells steadily, the data cannot tell what a dead item is worth. So each
+    # user's first candidate comes once more, as if nobody had had it for long, and is no hit.
+    candidates, hits = torch.cat([candidates, candidates[:, :1]], dim=1), F.pad(hits, (0, 1))
     terms = _terms(scorers, users, candidates.clamp(min=0))
+    terms["popularity"][:, -1] = _as_if_dead(scorers, candidates[:, -1])
+    targets = hits / ranking.held_out.degrees()[users, None]  # as recall counts them
     while True:
         start = targets.new_tensor([weight for name in terms for weight in usual[name]])
         columns = torch.cat([*terms.values()], dim=2)
@@ -38,6 +62,13 @@ def fitted_weights(scorers: TimedScorers, ranking: AllItemRanking) -> Weights:
         if not (negative := [n for n in ("model", "walk") if weights.get(n, [0])[0] < 0]):
             return {"model": [0.0], "walk": [0.0]} | weights
         del terms[negative[-1]]
+
+
+def _as_if_dead(scorers: TimedScorers, items: Tensor) -> Tensor:
+    """Their popularity terms after a long time with no event, which differs among them."""
+    popularity = scorers.popularity[items]
+    ages = popularity.new_tensor(_DEAD_AGES)[items % len(_DEAD_AGES), None]
+    return popularity_terms(popularity * torch.exp2(-ages / popularity.new_tensor(HALF_LIVES)))
 
 
 def _terms(scorers: TimedScorers, users: Tensor, candidates: Tensor) -> dict[str, Tensor]:

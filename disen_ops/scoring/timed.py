@@ -34,6 +34,11 @@ _USUAL_HALF_LIVES = {"recent_popularity": 1.0, "buy_again": 4.0}
 _TIE_BREAK = 1e-4  # after a user's own items come those that are popular now
 
 
+def popularity_terms(popularity: Tensor) -> Tensor:
+    """Two logarithms of each popularity. Together they can bend where sales are few."""
+    return torch.cat([(popularity + 0.1).log(), popularity.log1p()], dim=1)
+
+
 class TimedScorers(Scorers):
     @property
     def impersonal(self) -> tuple[str, ...]:
@@ -122,8 +127,7 @@ class TimedScorers(Scorers):
 
     @functools.cached_property
     def item_terms(self) -> Tensor:
-        """Two logarithms of each popularity. Together they can bend where sales are few."""
-        return torch.cat([(self.popularity + 0.1).log(), self.popularity.log1p()], dim=1)
+        return popularity_terms(self.popularity)
 
     def own_terms(self, histories: Timeline) -> tuple[Graph, Tensor]:
         """Some users' items, and a row for each edge: its count at each half-life, a constant,

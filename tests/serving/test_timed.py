@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -69,6 +70,30 @@ def test_scorers_for_a_few_users_give_them_the_same_scores(run, name):
     users, narrowed = is_chosen.nonzero()[:, 0], scorers.only_for(is_chosen)[name]
     torch.testing.assert_close(narrowed.scores(users), scorers[name].scores(users))
     assert len(narrowed.boosts.cols) < len(scorers[name].boosts.cols) / 2
+
+
+def menu(seed, first_day):
+    """A hundred days in which every item sells steadily."""
+    random, appeal, rows = np.random.default_rng(seed), 1 / np.arange(5, 155), 30_000
+    users = random.integers(1500, size=rows)
+    items = random.choice(len(appeal), rows, p=appeal / appeal.sum())
+    times = 1.6e9 + DAY * (first_day + 100 * random.random(rows))
+    return pd.DataFrame({"user": users, "item": items, "time": times})
+
+
+@pytest.mark.parametrize("seed", [1, 5])
+def test_items_that_stop_selling_fade_though_none_had_before(seed):
+    run, later = disen_ops.fit(menu(seed, 0), **SETTINGS | {"epochs": 1}), menu(9, 100)
+    run = run.update(later[later.item % 10 != 9])
+    listed = pd.DataFrame(run.recommend(k=10, using="blend")).item.astype(int)
+    assert (listed % 10 == 9).mean() < 0.02
+
+
+def test_the_fit_answers_for_items_beyond_its_first_candidates(run, monkeypatch):
+    monkeypatch.setattr("disen_ops.evaluation.blending.CANDIDATES", 3)
+    narrow = disen_ops.fit(PAST, **SETTINGS)
+    found, usual = (each.metrics["blend"]["valid"]["recall@20"] for each in (narrow, run))
+    assert found > 0.95 * usual
 
 
 def test_the_fit_finds_planted_weights():
