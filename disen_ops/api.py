@@ -86,7 +86,7 @@ def fit(
         job.finish(run, best_epoch, steps)
         if gather:
             run.gather()
-    outputs.warn_of_out_of_date(run)
+    outputs.warn_of_out_of_date(run, run.path)
     return run
 
 

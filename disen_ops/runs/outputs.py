@@ -71,28 +71,26 @@ def write_export(
     return [folder / name for name in writers]
 
 
-def out_of_date(run: Run) -> list[Path]:
-    """What is of an earlier model, in the run's folder and its subfolders one level down."""
-    if run.path is None:
-        return []
-    folder, model = RunFolder(run.path), _model(run)
+def out_of_date(run: Run, home: Path) -> list[Path]:
+    """What is of an earlier model, in a folder that holds the run and one level down."""
+    folder, model = RunFolder(home), _model(run)
     found = {folder.successor.path} if folder.successor.manifest() else set()
-    for report in _near(run.path, "*.html"):
+    for report in _near(home, "*.html"):
         if (seal := _SEAL.search(report.read_bytes())) and seal["model"].decode() != model:
             found.add(report)
-    for path in _near(run.path, ABOUT):
+    for path in _near(home, ABOUT):
         if about := _read_about(path):
             names = [*about["earlier_files"], *(about["files"] if about["model"] != model else ())]
             found.update(filter(Path.exists, map(path.with_name, names)))
-    for path, made_from in _unsealed(run.path).items():
+    for path, made_from in _unsealed(home).items():
         if made_from != folder.manifest().get("model.safetensors"):
             found.add(path)
     return sorted(found)
 
 
-def warn_of_out_of_date(run: Run) -> None:
-    """For the end of a call that has written a new model into its folder."""
-    if paths := out_of_date(run):
+def warn_of_out_of_date(run: Run, home: Path | None) -> None:
+    """For the end of a call that has written a new model into a folder, if it was given one."""
+    if home and (paths := out_of_date(run, home)):
         names = ", ".join(map(str, paths))
         warnings.warn(Notice(f"these are kept, but are now out of date: {names}"), stacklevel=3)
 

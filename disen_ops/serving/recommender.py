@@ -313,7 +313,7 @@ class Recommender(Run):
                     stack.enter_context(folder.locked())
                 saving.write(run, folder, overwrite=overwrite)
                 saving.remember(run, folder.snapshot())
-        outputs.warn_of_out_of_date(run)
+        outputs.warn_of_out_of_date(run, run.path)
         return run
 
     def embeddings(
@@ -395,6 +395,7 @@ class Recommender(Run):
                 saving.require_latest(self, folder)
             saving.write(self, folder, overwrite=overwrite)
             self.origins = self.origins | saving.origin(folder.snapshot())
+        outputs.warn_of_out_of_date(self, folder.path)
 
 
 def _check_k(k: int, name: str = "k") -> None:

@@ -72,17 +72,17 @@ def test_what_is_out_of_date_is_named_until_it_is_renewed(run):
     loaded, folder = disen_ops.load(run), run / "embeddings"
     export(loaded, folder, ["users.csv", "users.npz"])
     outputs.write_report(loaded, run / "report.html", "<p>", overwrite=False)
-    assert outputs.out_of_date(loaded) == []
+    assert outputs.out_of_date(loaded, run) == []
     newer = update(run)
     with pytest.warns(
         UserWarning, match=r"out of date: .*users\.csv, .*users\.npz, .*report\.html"
     ):
-        outputs.warn_of_out_of_date(newer)
+        outputs.warn_of_out_of_date(newer, run)
     export(newer, folder)
     outputs.write_report(newer, run / "report.html", "<p>", overwrite=False)
-    assert outputs.out_of_date(disen_ops.load(run)) == [folder / "users.npz"]
+    assert outputs.out_of_date(disen_ops.load(run), run) == [folder / "users.npz"]
     export(newer, folder, ["users.npz"])
-    assert outputs.out_of_date(newer) == []
+    assert outputs.out_of_date(newer, run) == []
     about = json.loads((folder / "about.json").read_text())
     assert about["scorer"] == "dccf"
     assert about["files"] == {path.name: whole.checksum(path) for path in folder.glob("users.*")}
@@ -94,10 +94,18 @@ def test_the_outputs_of_version_0_1_are_renewed_too(run):
     made = {whole.checksum(run / "report.html"): whole.checksum(run / "model.safetensors")}
     (run / ".run-outputs.json").write_text(json.dumps({"report.html": made, "users.csv": made}))
     (run / "users.csv").write_text("edited")
-    assert outputs.out_of_date(disen_ops.load(run)) == []
+    assert outputs.out_of_date(disen_ops.load(run), run) == []
     newer = update(run)
-    assert outputs.out_of_date(newer) == [run / "report.html"]
+    assert outputs.out_of_date(newer, run) == [run / "report.html"]
     outputs.write_report(newer, run / "report.html", "<p>", overwrite=False)
     with pytest.raises(RunError, match=r"users\.csv exists"):
         export(newer, run)
-    assert outputs.out_of_date(newer) == []
+    assert outputs.out_of_date(newer, run) == []
+
+
+def test_saving_over_a_run_names_its_old_outputs(run):
+    loaded = disen_ops.load(run)
+    export(loaded, run / "embeddings")
+    newer = loaded.update(NEWS)
+    with pytest.warns(UserWarning, match=r"out of date: .*users\.csv$"):
+        newer.save(run, overwrite=True)
