@@ -68,7 +68,8 @@ def _as_if_dead(scorers: TimedScorers, items: Tensor) -> Tensor:
     """Their popularity terms after a long time with no event, which differs among them."""
     popularity = scorers.popularity[items]
     ages = popularity.new_tensor(_DEAD_AGES)[items % len(_DEAD_AGES), None]
-    return popularity_terms(popularity * torch.exp2(-ages / popularity.new_tensor(HALF_LIVES)))
+    halvings = ages / popularity.new_tensor(HALF_LIVES)
+    return popularity_terms(popularity * 0.5**halvings)  # on a GPU, exp2 is compiled on first use
 
 
 def _terms(scorers: TimedScorers, users: Tensor, candidates: Tensor) -> dict[str, Tensor]:
