@@ -157,7 +157,7 @@ def scale(found):
                 for (model, m), run in runs
             ),
         ),
-        "commands": commands(found.get("commands", {})),
+        "commands": commands(found["commands"]),
         "steps": ranked_steps(cases("steps ")),
         "ranks": ranked_commands({int(count): each for (count,), each in cases("ranks ")}),
     }
