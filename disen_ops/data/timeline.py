@@ -172,17 +172,17 @@ class Timeline:
         return placed(graph.binary() if weights is None else graph, self.axis)
 
     def _ages(self) -> tuple[Tensor, Tensor]:
-        """Each training event's age, in windows; and how many of those events each pair has."""
+        """Each training event's age, in windows; and the offsets of the pairs among those."""
         trained = self.parts == TRAIN
         ages = ((self.now - self.times[trained]) / self.window).clamp(min=0).float()
         starts = self._starts_pair()[trained].nonzero()[:, 0]
-        return ages, starts.diff(append=torch.tensor([len(ages)]))
+        return ages, torch.cat([starts, torch.tensor([len(ages)])])
 
     @functools.cached_property
     def freshness(self) -> Tensor:
         """For each training edge: about 1 if it has just occurred, and less as it ages."""
-        ages, lengths = self._ages()
-        latest = ages[lengths.cumsum(0) - 1]
+        ages, offsets = self._ages()
+        latest = ages[offsets[1:] - 1]
         return (
             torch.exp2(-latest / _MEMORY) + _FLOOR if self.is_by_date else torch.ones_like(latest)
         )
@@ -192,7 +192,7 @@ class Timeline:
 
         One new event counts as 1. More count as their logarithm, so that no one user makes a hit.
         """
-        ages, lengths = self._ages()
+        ages, offsets = self._ages()
         decayed = (torch.exp2(-ages / half_life) for half_life in HALF_LIVES)
-        sums = [torch.segment_reduce(each, "sum", lengths=lengths) for each in decayed]
+        sums = [torch.segment_reduce(each, "sum", offsets=offsets) for each in decayed]
         return torch.stack(sums, dim=1).log1p_().div_(math.log(2))

@@ -127,6 +127,17 @@ def test_batches_give_the_counts_of_the_whole_log(seed):
     assert data.timeline.counts()[:, -1].sum() == pytest.approx(np.log2(1 + counts).sum(), 1e-5)
 
 
+@pytest.mark.parametrize("share", [0, 0.3, 1])
+def test_some_users_events_count_as_they_do_among_everyone(share):
+    data = load(SHOP)
+    whole = data.timeline
+    chosen = torch.arange(whole.shape[0]) < share * whole.shape[0]
+    theirs = chosen[data.train.edges()[0]]
+    part = whole.of_users(chosen)
+    torch.testing.assert_close(part.counts(), whole.counts()[theirs])
+    torch.testing.assert_close(part.freshness, whole.freshness[theirs])
+
+
 def two_shops():
     """Most users find the second shop late."""
     other = shop(1, users=600)
