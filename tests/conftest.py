@@ -136,6 +136,8 @@ def pytest_collection_modifyitems(items):
         return params.get("threads", 1) > 1 and on_gpu
 
     items[:] = [item for item in items if not is_repeat(item)]
+    # Ranks spend much of their time waiting, so they start while other workers have tests left.
+    items.sort(key=lambda item: item.path.name != "test_ranks.py")
 
 
 def rounds_products():
